@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+TORCH := torch==2.13.0
+CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
+
+.PHONY: demo test test-slow install lint types docs
+
+demo: install
+	$(BIN)/jepaflow run
+
+test: install
+	$(BIN)/pytest -q -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -q -m slow
+
+install: $(VENV)/installed
+
+# Without a GPU, look for the CPU build first: a local wheel, then PyTorch's index. PyPI's Linux build brings 3 GB of CUDA.
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	nvidia-smi >/dev/null 2>&1 \
+		|| $(BIN)/pip install -q --no-index --no-deps $(TORCH) 2>/dev/null \
+		|| $(BIN)/pip install -q --retries 1 --no-deps --index-url $(CPU_TORCH_INDEX) $(TORCH) \
+		|| echo "No CPU build of torch was found; taking PyPI's."
+	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	touch $@
+
+lint:
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy does not follow package-dir, so it gets a tree of links in the installed shape.
+types:
+	rm -rf build/types/jepaflow && mkdir -p build/types/jepaflow
+	cd build/types/jepaflow && ln -s ../../../jepaflow/*.py ../../../jepaflow/cli ../../../configs ../../../flows ../../../models ../../../tasks .
+	cd build/types && $(BIN)/mypy --config-file ../../pyproject.toml -p jepaflow

@@ -1,0 +1,57 @@
+"""Config: the sites, their rounds, and how their updates become one model."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from jepaflow.configs.data import SourceConfig
+from jepaflow.configs.section import Section
+
+MAX_SITES = 10_000
+
+
+class ScreeningConfig(Section):
+    enabled: bool = Field(True, description="Judge each update's content. Unreadable ones are always left out.")
+    reference_samples: int = Field(256, ge=0, description="Training samples that the coordinator tries updates on.")
+
+
+class FederationConfig(Section):
+    sites: (
+        Annotated[int, Field(ge=1, le=MAX_SITES)]
+        | Annotated[dict[str, SourceConfig], Field(min_length=1, max_length=MAX_SITES)]
+    ) = Field(1, description="How many sites to simulate, or named sites with their own `source`, `labels`, `group`.")
+    partition: Literal["iid", "dirichlet", "by_class"] = Field("iid", description="How simulated sites share the data.")
+    alpha: PositiveFloat = Field(0.5, description="The Dirichlet concentration: smaller is more skewed.")
+    rounds: PositiveInt = Field(25, description="Rounds. Each ends in a checkpoint.")
+    fraction: float = Field(1.0, gt=0, le=1, description="The share of the sites that is drawn for each round.")
+    aggregator: str = Field("fedavg", description="`fedavg`, `median`, `trimmed_mean` or `multi_krum`.")
+    tolerate: int = Field(1, ge=0, description="The number of bad sites that a robust aggregator withstands.")
+    mixing: bool = Field(False, description="Nearest-neighbour mixing before a robust aggregator, for skewed sites.")
+    server_optimizer: Literal["sgd", "nesterov", "adam"] = Field("sgd", description="What applies the aggregate.")
+    server_lr: PositiveFloat | None = Field(None, description="Its learning rate; by default the optimizer's own.")
+    server_momentum: float = Field(0.7, ge=0, lt=1, description="Nesterov's momentum, or Adam's β₁.")
+    proximal: float = Field(0.0, ge=0, description="FedProx's μ: the pull towards the round's global weights.")
+    compression: Literal["none", "int8", "topk"] = Field("none", description="How updates are shrunk.")
+    topk: float = Field(0.05, gt=0, le=1, description="The share of an update's entries that `topk` sends.")
+    screening: ScreeningConfig = ScreeningConfig()
+    quorum: float = Field(0.5, gt=0, le=1, description="The share of a round's sites whose updates must be accepted.")
+    deadline: PositiveFloat | None = Field(
+        None, description="Seconds that a site has for a round; by default, set from how long its peers take."
+    )
+    retries: int = Field(1, ge=0, description="Further attempts in a round for a site that died or hung.")
+    workers: PositiveInt | None = Field(None, description="Sites that train at once; by default, one a core or GPU.")
+
+    @property
+    def site_count(self) -> int:
+        return self.sites if isinstance(self.sites, int) else len(self.sites)
+
+    def drawn(self, sites: int) -> int:
+        """How many of so many sites train in each round."""
+        return max(1, math.ceil(round(self.fraction * sites, 9)))
+
+    @property
+    def fewest_updates(self) -> int:
+        """The fewest updates for which the aggregator keeps its guarantee."""
+        robust = {"median": 2 * self.tolerate + 1, "trimmed_mean": 2 * self.tolerate + 1}
+        return (robust | {"multi_krum": 2 * self.tolerate + 3}).get(self.aggregator, 1)

@@ -1,0 +1,67 @@
+"""Config: the views, the encoder and the objective."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
+
+from jepaflow.configs.section import Section
+
+
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("the lower value comes first")
+    return pair
+
+
+_Share = Annotated[float, Field(gt=0, le=1)]
+_Positive = Annotated[float, Field(gt=0)]
+ShareRange = Annotated[tuple[_Share, _Share], AfterValidator(_rising)]
+PositiveRange = Annotated[tuple[_Positive, _Positive], AfterValidator(_rising)]
+
+
+class ViewsConfig(Section):
+    """Each augmentation is turned off by 0 or false."""
+
+    count: int = Field(2, ge=2, le=16, description="Views of each sample.")
+    crop: ShareRange | Literal[False] | None = Field((0.5, 1.0), description="The share of the area that a view keeps.")
+    aspect: float = Field(0.29, ge=0, description="The largest |log| of a crop's aspect ratio.")
+    flip: bool = Field(True, description="Mirror left and right.")
+    turns: bool = Field(False, description="Quarter turns, for images without an up (satellite, microscope).")
+    rotate: float = Field(0.0, ge=0, le=180, description="The largest rotation, in degrees.")
+    shift: float = Field(0.0, ge=0, le=1, description="The largest shift, as a share of the side.")
+    gamma: float = Field(0.5, ge=0, description="The largest |log| of the gamma exponent.")
+    brightness: float = Field(0.4, ge=0, le=1, description="The largest relative change of brightness.")
+    colour: float = Field(0.0, ge=0, le=1, description="The largest relative change of each channel on its own.")
+    noise: float = Field(0.0, ge=0, description="The standard deviation of added noise.")
+
+
+class ModelConfig(Section):
+    objective: str = Field("lejepa", description="What is learned; see the algorithms page.")
+    encoder: str = Field("convnet", description="`convnet`, `resnet18` or `vit`.")
+    init: Literal["scratch"] = Field("scratch", description="Where the weights start.")
+    width: int = Field(192, ge=8, description="The channels of the encoder's last layer (`resnet18` always has 512).")
+    depth: PositiveInt = Field(4, description="The convnet's layers or the transformer's blocks.")
+    norm: Literal["batch", "group"] = Field("batch", description="The convolutional encoders' normalisation.")
+    patch: PositiveInt = Field(4, description="The transformer's patch side, in pixels or samples.")
+    heads: PositiveInt = Field(3, description="Attention heads, in the encoder and the predictor.")
+    pooling: Literal["mean", "flatten"] = Field("mean", description="How tokens become one embedding.")
+    projector: tuple[PositiveInt, PositiveInt] = Field((256, 32), description="The projector's hidden and last width.")
+    sigreg_weight: float = Field(0.05, ge=0, le=1, description="λ, SIGReg's share of the LeJEPA loss.")
+    sigreg_directions: PositiveInt = Field(64, description="Random directions that SIGReg tests in each step.")
+    pred_depth: PositiveInt = Field(3, description="The predictor's blocks.")
+    pred_width: PositiveInt = Field(96, description="The predictor's width.")
+    target_blocks: PositiveInt = Field(4, description="I-JEPA's target blocks in each image.")
+    target_scale: ShareRange = Field((0.15, 0.2), description="A target block's share of the image.")
+    target_aspect: PositiveRange = Field((0.75, 1.5), description="A target block's aspect ratio.")
+    context_scale: ShareRange = Field((0.85, 1.0), description="The context block's share of the image.")
+    ema: tuple[Annotated[float, Field(ge=0, le=1)], Annotated[float, Field(ge=0, le=1)]] = Field(
+        (0.996, 1.0), description="The target encoder's momentum, from and to."
+    )
+    ema_ramp: _Share = Field(1.0, description="The share of the run over which that momentum rises.")
+
+    @model_validator(mode="after")
+    def _heads_divide_widths(self) -> Self:
+        for key in ("width", "pred_width") if self.encoder == "vit" else ():
+            if getattr(self, key) % self.heads:
+                raise ValueError(f"{key} ({getattr(self, key)}) must be a multiple of heads ({self.heads})")
+        return self

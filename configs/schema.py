@@ -1,0 +1,81 @@
+"""A run's whole config. Every key has a default."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from jepaflow.configs.data import DataConfig
+from jepaflow.configs.federation import FederationConfig
+from jepaflow.configs.model import ModelConfig, ViewsConfig
+from jepaflow.configs.rehearsal import Injection
+from jepaflow.configs.section import Section
+from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.configs.training import TrainConfig
+from jepaflow.configs.verification import VerificationConfig
+
+
+class TrackingConfig(Section):
+    experiment: str | None = Field(None, min_length=1, description="The MLflow experiment; by default `name`.")
+    run_name: str | None = Field(None, description="The MLflow run's name; by default the run id.")
+    tags: dict[str, str | int | float | bool] = Field({}, description="Further MLflow tags.")
+
+
+class RegistryConfig(Section):
+    name: str | None = Field(None, min_length=1, description="The registered model; by default `name`.")
+    promote: bool = Field(True, description="Let a model that passes take the `champion` alias.")
+
+
+class Config(Section):
+    name: str = Field("jepaflow", min_length=1, description="The default for the experiment and the registered model.")
+    seed: int = Field(0, ge=0, description="Seeds the weights, the partition, the batches and the views.")
+    data: DataConfig = DataConfig()
+    views: ViewsConfig = ViewsConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    federation: FederationConfig = FederationConfig()
+    sharding: ShardingConfig = ShardingConfig()
+    verification: VerificationConfig = VerificationConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    registry: RegistryConfig = RegistryConfig()
+    inject: tuple[Injection, ...] = Field((), description="Faults to rehearse.")
+    schedule: None = Field(None, description="Reserved; must be null.")
+
+    @property
+    def experiment(self) -> str:
+        return self.tracking.experiment or self.name
+
+    @property
+    def model_name(self) -> str:
+        return self.registry.name or self.name
+
+    @model_validator(mode="after")
+    def _model_name_fits_a_uri(self) -> Self:
+        if any(mark in self.model_name for mark in "/:@%#?"):
+            raise ValueError(
+                f"registry.name: {self.model_name!r} cannot stand in a model URI. Choose one without / : @ % # ?"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _aggregator_has_enough_sites(self) -> Self:
+        federation = self.federation
+        drawn = federation.drawn(federation.site_count)
+        if drawn < federation.fewest_updates:
+            raise ValueError(
+                f"federation.aggregator: {federation.aggregator} needs {federation.fewest_updates} sites a round to "
+                f"withstand {federation.tolerate} bad, and has {drawn}. Add sites, or lower federation.tolerate"
+            )
+        if federation.mixing and federation.aggregator == "fedavg":
+            raise ValueError("federation.mixing: needs a robust aggregator. Set federation.aggregator, or turn it off")
+        return self
+
+    @model_validator(mode="after")
+    def _injections_name_real_sites(self) -> Self:
+        sites = self.federation.sites
+        names = [f"site-{index}" for index in range(sites)] if isinstance(sites, int) else list(sites)
+        for injection in self.inject:
+            if injection.site not in (None, *range(len(names)), *names):
+                raise ValueError(
+                    f"inject: there is no site {injection.site!r}. Give a site's name, or 0 to {len(names) - 1}"
+                )
+        return self

@@ -1,0 +1,24 @@
+"""Config: the training loop."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from jepaflow.configs.section import Section
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = Field(3000, description="Optimizer steps, counted over all sites.")
+    epochs: PositiveFloat | None = Field(None, description="Passes over all sites' samples; replaces `steps` if set.")
+    batch_size: int = Field(64, ge=2, description="Samples in a step, at one site.")
+    optimizer: str = Field("adamw", description="`adamw`.")
+    lr: float = Field(2e-3, ge=0, description="The peak learning rate.")
+    weight_decay: float = Field(0.05, ge=0, description="Decoupled decay, on matrices and kernels only.")
+    warmup: float = Field(0.05, ge=0, le=1, description="The share of the run over which the learning rate rises.")
+    final_lr_ratio: float = Field(0.01, ge=0, le=1, description="Where the cosine decay ends, as a share of `lr`.")
+    clip: PositiveFloat | None = Field(3.0, description="The largest gradient norm; null for no clipping.")
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="`auto`, `cpu`, `mps`, `cuda[:N]`.")
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="`auto` is mixed bfloat16 where the device computes in it."
+    )
+    threads: PositiveInt | None = Field(None, description="Threads a site; by default the cores are shared out.")

@@ -1,0 +1,26 @@
+"""A batch: named tensors, with each sample's id and group."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`tensors["x"]` is the input, [B, *InputSpec.shape]. `ids` and `groups` are int64 [B] hashes."""
+
+    tensors: Mapping[str, Tensor]
+    ids: Tensor
+    groups: Tensor
+
+    @property
+    def x(self) -> Tensor:
+        return self.tensors["x"]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, tensors={name: tensor.to(device) for name, tensor in self.tensors.items()})

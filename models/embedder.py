@@ -1,0 +1,42 @@
+"""The part of an objective that users keep: raw samples in, embeddings out."""
+
+import torch
+from torch import Tensor, nn
+
+from jepaflow.models.encoders.base import Encoder
+from jepaflow.models.inputs import InputSpec
+
+
+class Normalise(nn.Module):
+    """Subtract each channel's mean and divide by its spread. Both come from the data, so they are not weights."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: InputSpec) -> None:
+        super().__init__()
+        shape = (-1,) + (1,) * len(spec.size)
+        self.register_buffer("mean", torch.tensor(spec.mean).view(shape), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std).view(shape), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+class Embedder(nn.Module):
+    """[B, len(channels), *size] → embeddings [B, features] and tokens [B, T, D]."""
+
+    def __init__(self, spec: InputSpec, encoder: Encoder, pooling: str) -> None:
+        super().__init__()
+        self.channels = spec.channels
+        self.normalise = Normalise(spec)
+        self.encoder = encoder
+        self.pooling = pooling
+        self.features = encoder.width * (encoder.tokens if pooling == "flatten" else 1)
+
+    def pool(self, tokens: Tensor) -> Tensor:
+        return tokens.flatten(1) if self.pooling == "flatten" else tokens.mean(1)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = self.encoder(self.normalise(x))
+        return self.pool(tokens), tokens

@@ -1,0 +1,78 @@
+"""What the one training loop asks of anything that it trains."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import StrEnum
+
+from torch import Generator, Tensor, nn
+
+from jepaflow.models.batch import Batch
+from jepaflow.models.embedder import Embedder
+
+Precision = Callable[[], AbstractContextManager[object]]
+
+
+class Role(StrEnum):
+    """How a tensor of an objective's state is federated."""
+
+    TRAINABLE = "trainable"  # sent as a delta, applied by the server optimizer
+    EMA = "ema"  # sent as a delta, applied as it is
+    BUFFER = "buffer"  # sent as a value
+    LOCAL = "local"  # never leaves its site
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One forward pass. Prediction and target are [B, T, D]; features are the encoder's pooled output, [B, F]."""
+
+    loss: Tensor
+    terms: Mapping[str, Tensor]
+    prediction: Tensor
+    target: Tensor
+    features: Tensor
+
+
+class Objective(nn.Module):
+    """Built from (Config, InputSpec). All randomness comes from the CPU generator that it is handed."""
+
+    alignment_threshold = 0.5
+    ema_modules: tuple[str, ...] = ()
+    local_modules: tuple[str, ...] = ()
+
+    def forward(self, batch: Batch, generator: Generator) -> Outcome:
+        raise NotImplementedError
+
+    def embedders(self) -> dict[str, Embedder]:
+        """The ways to embed a sample, by name. The first takes every channel, and is the one that is verified."""
+        raise NotImplementedError
+
+    def backward(self, batch: Batch, generator: Generator, precision: Precision) -> Outcome:
+        """Add this batch's gradients to the parameters'."""
+        with precision():
+            outcome = self(batch, generator)
+        outcome.loss.backward()
+        return outcome
+
+    def after_step(self, step: int, total_steps: int) -> float | None:
+        """Move what follows the weights, such as an EMA target; returns the momentum used, if any."""
+        return None
+
+    def embedder(self) -> Embedder:
+        return next(iter(self.embedders().values()))
+
+    def roles(self) -> dict[str, Role]:
+        parameters = {name for name, _ in self.named_parameters(remove_duplicate=False)}
+
+        def role(name: str) -> Role:
+            if name.startswith(tuple(f"{module}." for module in self.local_modules)):
+                return Role.LOCAL
+            if name not in parameters:
+                return Role.BUFFER
+            return Role.EMA if name.startswith(tuple(f"{module}." for module in self.ema_modules)) else Role.TRAINABLE
+
+        return {name: role(name) for name in self.state_dict()}
+
+    def weights(self) -> dict[str, Tensor]:
+        """A contiguous copy of the whole state, on the CPU."""
+        return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in self.state_dict().items()}

@@ -1,0 +1,51 @@
+"""LeJEPA (Balestriero and LeCun, 2025): views agree, and SIGReg keeps them from agreeing on a constant."""
+
+import torch
+from torch import Generator, Tensor, nn
+
+from jepaflow.configs.model import ModelConfig
+from jepaflow.configs.schema import Config
+from jepaflow.models.batch import Batch
+from jepaflow.models.embedder import Embedder
+from jepaflow.models.encoders.registry import build_encoder
+from jepaflow.models.inputs import InputSpec
+from jepaflow.models.objectives.base import Objective, Outcome
+from jepaflow.models.objectives.sigreg import sigreg
+from jepaflow.models.views import image_views
+
+
+def build_projector(features: int, config: ModelConfig) -> nn.Sequential:
+    hidden, last = config.projector
+    norm = nn.BatchNorm1d(hidden) if config.norm == "batch" else nn.LayerNorm(hidden)
+    return nn.Sequential(nn.Linear(features, hidden, bias=False), norm, nn.ReLU(True), nn.Linear(hidden, last))
+
+
+def lejepa_outcome(projections: Tensor, features: Tensor, config: ModelConfig, generator: Generator) -> Outcome:
+    """(1 − λ) · mean‖z − z̄‖²/D + λ · SIGReg(z) for projections z of [views, B, D], z̄ being the views' mean."""
+    projections = projections.float()
+    invariance = (projections - projections.mean(0)).square().mean()
+    gaussianity = sigreg(projections, config.sigreg_directions, generator)
+    return Outcome(
+        loss=torch.lerp(invariance, gaussianity, config.sigreg_weight),
+        terms={"invariance": invariance, "sigreg": gaussianity},
+        prediction=projections[0, :, None],
+        target=projections[1, :, None],
+        features=features,
+    )
+
+
+class LeJepa(Objective):
+    def __init__(self, config: Config, spec: InputSpec) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = Embedder(spec, build_encoder(config.model, spec), config.model.pooling)
+        self.projector = build_projector(self.backbone.features, config.model)
+
+    def forward(self, batch: Batch, generator: Generator) -> Outcome:
+        views = image_views(batch.x, self.config.views, generator)
+        features, _ = self.backbone(views.flatten(0, 1))
+        projections = self.projector(features).unflatten(0, views.shape[:2])
+        return lejepa_outcome(projections, features[: len(batch)], self.config.model, generator)
+
+    def embedders(self) -> dict[str, Embedder]:
+        return {"image": self.backbone}

@@ -1,0 +1,56 @@
+"""Random views of a whole batch of images at once."""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional
+
+from jepaflow.configs.model import ViewsConfig
+
+# A power of exactly 0 takes a slow path on CPUs.
+DARKEST = 1e-4
+
+
+def image_views(images: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
+    """[B, C, H, W] in [0, 1] → [config.count, B, C, H, W]."""
+    views = images.repeat(config.count, 1, 1, 1)
+    placement = _placement(len(views), config, generator).to(views.device)
+    with torch.autocast(views.device.type, enabled=False):
+        grid = functional.affine_grid(placement, list(views.shape), align_corners=False)
+        views = functional.grid_sample(views, grid, padding_mode="reflection", align_corners=False)
+    return _recolour(views, config, generator).unflatten(0, (config.count, len(images)))
+
+
+def _between(limit: float, generator: Generator, *shape: int) -> Tensor:
+    return (2 * torch.rand(shape, generator=generator) - 1) * limit
+
+
+def _placement(count: int, config: ViewsConfig, generator: Generator) -> Tensor:
+    """[count, 2, 3] maps from a view's coordinates to its image's: crop, flip, rotation and shift in one resampling."""
+    sides = torch.ones(count, 2)
+    if config.crop:
+        area = torch.empty(count, 1).uniform_(*config.crop, generator=generator)
+        stretch = _between(config.aspect / 2, generator, count, 1).exp()
+        sides = (area.sqrt() * torch.cat([stretch, 1 / stretch], 1)).clamp(max=1)
+    centre = _between(1, generator, count, 2) * (1 - sides + 2 * config.shift)
+    if config.flip:
+        sides[:, 0] *= 2 * torch.randint(2, (count,), generator=generator) - 1
+    angle = _between(math.radians(config.rotate), generator, count)
+    if config.turns:
+        angle += torch.randint(4, (count,), generator=generator) * (math.pi / 2)
+    rotation = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(count, 2, 2)
+    return torch.cat([sides.abs()[:, :, None] * rotation * sides.sign()[:, None, :], centre[:, :, None]], 2)
+
+
+def _recolour(views: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
+    count, channels = views.shape[:2]
+    if config.gamma:
+        exponent = _between(config.gamma, generator, count, 1, 1, 1).exp().to(views.device)
+        views = views.clamp_(min=DARKEST).log_().mul_(exponent).exp_()
+    gain = 1 + _between(config.brightness, generator, count, 1, 1, 1)
+    gain = gain * (1 + _between(config.colour, generator, count, channels, 1, 1))
+    views = views.mul_(gain.to(views.device))
+    if config.noise:
+        views = views.add_(torch.randn(views.shape, generator=generator).to(views.device), alpha=config.noise)
+    return views.clamp_(0, 1)

@@ -1,0 +1,54 @@
+"""What data preparation hands to the other stages: references into the cache, never samples."""
+
+from typing import Literal
+
+from jepaflow.configs.section import Value
+from jepaflow.models.inputs import InputSpec
+
+
+class Selection(Value):
+    """Some samples of the cache, with their labels. `samples.Samples(selection)` opens them."""
+
+    path: str
+    count: int
+    groups: int
+
+
+class Target(Value):
+    """A label. Values are float64, NaN where missing; a class is its place in `classes`."""
+
+    name: str
+    kind: Literal["classification", "regression"]
+    classes: tuple[str, ...] = ()
+    labelled: int
+
+
+class SiteData(Value):
+    """`labelled` is every sample that has a label: from `train`, from `holdout` or from a second folder."""
+
+    name: str
+    train: Selection
+    holdout: Selection
+    labelled: Selection
+
+
+class HoldoutRule(Value):
+    """A sample is held out when the unseeded hash of its `key`, read as a number in [0, 1), is under `share`."""
+
+    version: int = 1
+    key: str
+    share: float
+
+
+class PreparedData(Value):
+    """`reference` holds training samples for the coordinator, where it has any. `notes` say what was picked."""
+
+    format: int = 1
+    fingerprint: str
+    spec: InputSpec
+    sites: tuple[SiteData, ...]
+    reference: Selection | None
+    targets: tuple[Target, ...]
+    holdout_rule: HoldoutRule
+    cache_bytes: int
+    notes: tuple[str, ...]
