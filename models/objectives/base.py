@@ -43,6 +43,10 @@ class Objective(nn.Module):
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
         raise NotImplementedError
 
+    def views(self, batch: Batch, generator: Generator) -> Tensor:
+        """[V ≥ 2, B, *shape]: versions of each sample that a good encoder should take for the same thing."""
+        raise NotImplementedError
+
     def embedders(self) -> dict[str, Embedder]:
         """The ways to embed a sample, by name. The first takes every channel, and is the one that is verified."""
         raise NotImplementedError

@@ -71,5 +71,8 @@ class IJepa(Objective):
         follow(self.target.encoder, self.context, momentum)
         return momentum
 
+    def views(self, batch: Batch, generator: Generator) -> Tensor:
+        return image_views(batch.x, self.config.views, generator)
+
     def embedders(self) -> dict[str, Embedder]:
         return {"image": self.target}

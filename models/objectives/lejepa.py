@@ -42,10 +42,13 @@ class LeJepa(Objective):
         self.projector = build_projector(self.backbone.features, config.model)
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
-        views = image_views(batch.x, self.config.views, generator)
+        views = self.views(batch, generator)
         features, _ = self.backbone(views.flatten(0, 1))
         projections = self.projector(features).unflatten(0, views.shape[:2])
         return lejepa_outcome(projections, features[: len(batch)], self.config.model, generator)
+
+    def views(self, batch: Batch, generator: Generator) -> Tensor:
+        return image_views(batch.x, self.config.views, generator)
 
     def embedders(self) -> dict[str, Embedder]:
         return {"image": self.backbone}

@@ -1,0 +1,29 @@
+"""How many directions some features really use."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def effective_rank(values: Tensor) -> float:
+    """exp of the entropy of the L1-normalised values (Roy and Vetterli, 2007); 0 if they are all zero."""
+    total = values.clamp(min=0).sum()
+    return 0.0 if total == 0 else float(torch.special.entr(values.clamp(min=0) / total).sum().exp())
+
+
+def rankme(features: Tensor) -> float:
+    """RankMe (Garrido et al., 2023) of centred features [N, D]; NaN if they are not finite."""
+    if not features.isfinite().all():
+        return math.nan
+    centred = features.detach().cpu().double()
+    centred = centred - centred.mean(0)
+    gram = centred @ centred.T if len(centred) < centred.shape[1] else centred.T @ centred
+    return effective_rank(torch.linalg.eigvalsh(gram).clamp(min=0).sqrt())
+
+
+def relative_spread(features: Tensor) -> float:
+    """The RMS distance of features [N, D] from their mean, as a share of their RMS length: 0 for a constant."""
+    features = features.detach().cpu().double()
+    power = features.square().mean()
+    return 0.0 if power == 0 else float(((features - features.mean(0)).square().mean() / power).sqrt())
