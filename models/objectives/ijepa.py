@@ -57,8 +57,10 @@ class IJepa(Objective):
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
         images = image_views(batch.x, self.config.views.model_copy(update={"count": 1}), generator)[0]
-        masks = self.masks.draw(len(batch), generator)
-        context, targets = masks.context.to(images.device), masks.targets.to(images.device)
+        # In evaluation a batch shares one mask, or a prediction could be matched to its target by position alone.
+        masks = self.masks.draw(len(batch) if self.training else 1, generator)
+        context = masks.context.to(images.device).expand(len(batch), -1)
+        targets = masks.targets.to(images.device).expand(len(batch), -1, -1)
         with torch.no_grad():
             features, latents = self.target(images)
             target = take(functional.layer_norm(latents.float(), latents.shape[-1:]), targets.flatten(1))

@@ -1,0 +1,121 @@
+"""From a preset, a file or a mapping, and the user's overrides, to a validated Config."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.explain import explain
+from jepaflow.configs.names import suggestion
+from jepaflow.configs.schema import Config
+from jepaflow.configs.yaml_reader import dump_yaml, parse_yaml, read_yaml
+
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
+DEFAULT_PRESET = "digits"
+BUILT_IN_SOURCES = ("digits", "fashion-mnist")
+LABEL_WORDS = ("auto", "folders", "none")
+
+Tree = dict[str, Any]
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+Overrides = Mapping[str, Any] | Iterable[str]
+
+
+def load_config(source: ConfigSource = DEFAULT_PRESET, overrides: Overrides = ()) -> Config:
+    """`overrides` are KEY=VALUE strings with YAML values, or a mapping of dotted keys. Paths come back absolute."""
+    here = Path.cwd()
+    if isinstance(source, Config):
+        tree, origin = source.model_dump(mode="json"), ""
+    elif isinstance(source, Mapping):
+        tree, origin = _extend(_plain(source), here, ()), ""
+    else:
+        path = _find(os.fspath(source), here)
+        tree, origin = _read(path, ()), "" if path in PRESETS.values() else f"{os.fspath(source)}: "
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        tree = _merge(tree, _plain(value))
+    try:
+        return Config.model_validate(_anchor(tree, here))
+    except ValidationError as error:
+        raise InputError(origin + explain(error)) from None
+
+
+def config_yaml(config: Config) -> str:
+    return dump_yaml(config.model_dump(mode="json"))
+
+
+def _split(override: str) -> tuple[str, Any]:
+    key, equals, value = override.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set {override}: write it as KEY=VALUE, such as train.lr=1e-3.")
+    return key.strip(), parse_yaml(value, f"--set {key}")
+
+
+def _find(name: str, folder: Path) -> Path:
+    if name in PRESETS:
+        return PRESETS[name]
+    path = folder / Path(name).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112 (unlike Path's, this takes any text)
+        raise InputError(f"{name}: is a folder, not a config. To train on it: jepaflow run images --data {name}")
+    if not os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"{name}: there is no such config file or preset. {suggestion(name, PRESETS)}")
+    return path.resolve()
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> Tree:
+    if path in children:
+        raise InputError(f"{path}: extends itself, by way of {children[-1]}. Remove one `extends`.")
+    tree = read_yaml(path)
+    if not isinstance(tree, dict | None):
+        raise InputError(f"{path}: a config is a mapping of keys to values, such as `extends: images`.")
+    return _extend(tree or {}, path.parent, (*children, path))
+
+
+def _extend(tree: Tree, folder: Path, children: tuple[Path, ...]) -> Tree:
+    parent = tree.pop("extends", None)
+    if not isinstance(parent, str | None):
+        raise InputError(f"extends: {parent!r} must be one preset or file, such as `extends: images`.")
+    return _merge({} if parent is None else _read(_find(parent, folder), children), _anchor(tree, folder))
+
+
+def _merge(base: Tree, changes: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in changes.items():
+        before = merged.get(key)
+        merged[key] = _merge(before, value) if isinstance(before, dict) and isinstance(value, dict) else value
+    return merged
+
+
+def _plain(value: Any) -> Any:
+    """A copy made of dicts, lists and strings, whatever Python callers passed."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _anchor(tree: Tree, folder: Path) -> Tree:
+    """Make the paths in a tree absolute, and drop sections whose keys were all commented out."""
+
+    def absolute(value: Any, words: tuple[str, ...] = ()) -> Any:
+        if isinstance(value, list):
+            return [absolute(item, words) for item in value]
+        if isinstance(value, dict):
+            return value | {"path": absolute(value["path"])} if "path" in value else value
+        is_path = isinstance(value, str) and value and value not in words
+        return os.path.normpath(folder / os.path.expanduser(value)) if is_path else value  # noqa: PTH111
+
+    federation = tree.get("federation")
+    sites = federation.get("sites") if isinstance(federation, dict) else None
+    for body in [tree.get("data"), *(sites.values() if isinstance(sites, dict) else ())]:
+        if isinstance(body, dict):
+            for key, words in (("source", BUILT_IN_SOURCES), ("labels", LABEL_WORDS)):
+                if key in body:
+                    body[key] = absolute(body[key], words)
+            if isinstance(body.get("group"), dict):
+                body["group"] = absolute(body["group"])
+    return {key: value for key, value in tree.items() if value is not None or key not in Config.model_fields}

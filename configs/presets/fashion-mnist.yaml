@@ -1,0 +1,6 @@
+# Fashion-MNIST at four sites that share no class.
+name: fashion-mnist
+data: {source: fashion-mnist}
+model: {objective: lejepa, encoder: convnet, pooling: flatten}
+train: {steps: 3600, batch_size: 64}
+federation: {sites: 4, partition: by_class, rounds: 25, server_optimizer: nesterov}

@@ -1,0 +1,95 @@
+"""Reading YAML as people write it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from jepaflow.configs.errors import InputError
+
+MAX_BYTES = 4_000_000
+MAX_DEPTH = 20
+# Aliases let a few lines stand for billions of values.
+MAX_VALUES = 200_000
+
+# YAML 1.2's scalars. PyYAML's own follow 1.1, where 1e-3 is text, 010 is 8 and 1:30 is 90.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(?:0|[1-9][0-9]*(?:_[0-9]+)*)",
+    "float": r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {}  # noqa: RUF012 (PyYAML's own class attribute)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever either YAML version would read as something other than text."""
+
+
+for _tag, _pattern in _SCALARS.items():
+    for _class in (_Loader, _Dumper):
+        _class.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: a config may have at most {MAX_BYTES:,} bytes. Is this the right file?")
+    try:
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    return parse_yaml(text, str(path))
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Keys are always text, so a site may be called `no` or `01`; a key given twice is an error."""
+    values = 0
+
+    def build(node: yaml.Node, depth: int) -> Any:
+        nonlocal values
+        values += 1
+        if depth > MAX_DEPTH or values > MAX_VALUES:
+            raise InputError(f"{origin}: nested over {MAX_DEPTH} deep, or over {MAX_VALUES:,} values. Simplify it.")
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, depth + 1) for item in node.value]
+        if not isinstance(node, yaml.MappingNode):
+            return loader.construct_object(node)
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            where = f"{origin}, line {key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{where}: a key must be plain text.")
+            if key.value in own:
+                raise InputError(f"{where}: {key.value!r} is given twice. Keep one.")
+            built = build(value, depth + 1)
+            if key.value == "<<" and isinstance(built, dict):
+                merged |= built
+            else:
+                own[key.value] = built
+        return merged | own
+
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        return None if root is None else build(root, 0)
+    except InputError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: not valid YAML ({error.problem}). Check its indents and quotes.") from None
+    except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
+        raise InputError(f"{origin}: not valid YAML ({str(error).splitlines()[0]}). Save it as plain text.") from None
+
+
+def dump_yaml(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None, width=120)
