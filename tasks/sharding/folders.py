@@ -1,0 +1,175 @@
+"""The folder of one set of shards, on a disk or in an object store. Its files appear whole or not at all."""
+
+import errno
+import fcntl
+import io
+import os
+import shutil
+import stat
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, Protocol
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+PARTIAL = ".shard-partial"
+ABANDONED_SECONDS = 3600  # object stores have no locks; no writer pauses for so long between two files
+
+
+class Folder(Protocol):
+    def locate(self, name: str) -> str:
+        """The path or URL of a file."""
+
+    def size(self, name: str) -> int | None:
+        """None unless there is a plain file of this name."""
+
+    def open(self, name: str) -> BinaryIO: ...
+
+    def writing(self, names: Sequence[str]) -> AbstractContextManager[list[BinaryIO]]:
+        """Files that take these names, durably, once the block ends without an error."""
+
+    def claimed(self) -> AbstractContextManager[None]:
+        """Create the folder, and keep sweepers out of it during the block."""
+
+    def remove(self, first: str) -> None:
+        """Remove the file `first`, then everything."""
+
+    def sweep(self, keystone: str) -> None:
+        """Drop what dead writers left: partial files, and everything if `keystone` never landed."""
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+class DiskFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def locate(self, name: str) -> str:
+        return str(self.path / name)
+
+    def size(self, name: str) -> int | None:
+        try:
+            status = (self.path / name).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    def open(self, name: str) -> BinaryIO:
+        return (self.path / name).open("rb")
+
+    @contextmanager
+    def writing(self, names: Sequence[str]) -> Iterator[list[BinaryIO]]:
+        partials = [self.path / f".{name[:40]}.{uuid.uuid4().hex[:8]}{PARTIAL}" for name in names]
+        try:
+            with ExitStack() as stack:
+                files: list[BinaryIO] = [stack.enter_context(partial.open("xb")) for partial in partials]
+                yield files
+                for file in files:
+                    file.flush()
+                for file in files:
+                    os.fsync(file.fileno())
+            for partial, name in zip(partials, names, strict=True):
+                partial.replace(self.path / name)
+        except BaseException:
+            for partial in partials:
+                partial.unlink(missing_ok=True)
+            raise
+        _sync_folder(self.path)
+
+    @contextmanager
+    def _locked(self, mode: int) -> Iterator[None]:
+        """The kernel frees the lock when its holder dies. FileNotFoundError if the folder went meanwhile."""
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, mode)
+            if not os.path.samestat(os.fstat(descriptor), self.path.stat()):
+                raise FileNotFoundError(self.path)
+            yield
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def claimed(self, *, alone: bool = False) -> Iterator[None]:
+        with ExitStack() as stack:
+            while True:  # a sweeper may take the empty folder before it is locked
+                with suppress(FileExistsError):
+                    self.path.mkdir(parents=True)
+                with suppress(FileNotFoundError):
+                    stack.enter_context(self._locked(fcntl.LOCK_EX if alone else fcntl.LOCK_SH))
+                    break
+                if self.path.is_symlink():
+                    raise FileNotFoundError(errno.ENOENT, "Broken link", str(self.path))
+            yield
+            _sync_folder(self.path.parent)
+
+    def remove(self, first: str) -> None:
+        with suppress(FileNotFoundError), self._locked(fcntl.LOCK_EX):
+            (self.path / first).unlink(missing_ok=True)
+            shutil.rmtree(self.path)
+
+    def drop_partials(self) -> None:
+        """Unless a live writer has claimed the folder."""
+        with suppress(FileNotFoundError, BlockingIOError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            for partial in self.path.glob(f".*.????????{PARTIAL}"):
+                partial.unlink()
+
+    def sweep(self, keystone: str) -> None:
+        self.drop_partials()
+        with suppress(FileNotFoundError, BlockingIOError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
+            if self.size(keystone) is None:
+                shutil.rmtree(self.path)
+
+
+class ObjectFolder:
+    """A prefix in any other fsspec file system, where one upload is atomic, as in S3."""
+
+    def __init__(self, filesystem: "AbstractFileSystem", path: str) -> None:
+        self.filesystem, self.path = filesystem, path
+
+    def locate(self, name: str) -> str:
+        return self.filesystem.unstrip_protocol(f"{self.path}/{name}")
+
+    def size(self, name: str) -> int | None:
+        try:
+            info = self.filesystem.info(f"{self.path}/{name}")
+        except FileNotFoundError:
+            return None
+        return info["size"] if info["type"] == "file" else None
+
+    def open(self, name: str) -> BinaryIO:
+        return io.BytesIO(self.filesystem.cat_file(f"{self.path}/{name}"))
+
+    @contextmanager
+    def writing(self, names: Sequence[str]) -> Iterator[list[BinaryIO]]:
+        files = [io.BytesIO() for _ in names]
+        yield list(files)
+        self.filesystem.pipe({f"{self.path}/{name}": file.getvalue() for name, file in zip(names, files, strict=True)})
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        yield
+
+    def remove(self, first: str) -> None:
+        with suppress(FileNotFoundError):
+            self.filesystem.rm_file(f"{self.path}/{first}")
+        with suppress(FileNotFoundError):
+            self.filesystem.rm(self.path, recursive=True)
+
+    def sweep(self, keystone: str) -> None:
+        if self.size(keystone) is None:
+            times = [self.filesystem.modified(path).timestamp() for path in self.filesystem.find(self.path)]
+            if time.time() - max(times, default=0) > ABANDONED_SECONDS:
+                self.remove(keystone)
