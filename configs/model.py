@@ -33,6 +33,8 @@ class ViewsConfig(Section):
     brightness: float = Field(0.4, ge=0, le=1, description="The largest relative change of brightness.")
     colour: float = Field(0.0, ge=0, le=1, description="The largest relative change of each channel on its own.")
     noise: float = Field(0.0, ge=0, description="The standard deviation of added noise.")
+    stretch: float = Field(0.4, ge=0, le=1, description="Signals: the largest |log| of a window's playback speed.")
+    echo: float = Field(0.8, ge=0, lt=1, description="Signals: the loudest echo, which reshapes beats, not their rate.")
 
 
 class ModelConfig(Section):
@@ -58,6 +60,15 @@ class ModelConfig(Section):
         (0.996, 1.0), description="The target encoder's momentum, from and to."
     )
     ema_ramp: _Share = Field(1.0, description="The share of the run over which that momentum rises.")
+    ema_steps: PositiveInt | None = Field(
+        None, description="The run that `ema` is meant for, in a site's steps; a shorter one lowers it to match."
+    )
+    mask_ratio: float = Field(0.5, gt=0, lt=1, description="Signals: the share of tokens hidden from the context.")
+    query_mode: Literal["learned", "sinusoidal"] = Field("learned", description="Signals: the predictor's queries.")
+    log_uniform_frac: float = Field(
+        0.6, ge=0, le=1, description="The share of `lagged_jepa`'s lags that is log-uniform; the rest are `ptt_ms`."
+    )
+    temperature: _Positive = Field(0.1, description="`cross_contrastive` divides its cosines by this.")
 
     @model_validator(mode="after")
     def _heads_divide_widths(self) -> Self:

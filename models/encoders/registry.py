@@ -10,7 +10,10 @@ ENCODERS = {
     "resnet18": "jepaflow.models.encoders.resnet:ResNet18",
     "vit": "jepaflow.models.encoders.vit:VisionTransformer",
 }
+SIGNAL_ENCODERS = {"convnet": "jepaflow.models.encoders.convnet1d:ConvNet1d", "vit": ENCODERS["vit"]}
 
 
 def build_encoder(config: ModelConfig, spec: InputSpec) -> Encoder:
+    if spec.kind == "signal":
+        return resolve(config.encoder, SIGNAL_ENCODERS, "model.encoder (for signals)")(config, spec)
     return resolve(config.encoder, ENCODERS, "model.encoder")(config, spec)

@@ -36,6 +36,7 @@ class Outcome:
 class Objective(nn.Module):
     """Built from (Config, InputSpec). All randomness comes from the CPU generator that it is handed."""
 
+    input_kind = "image"
     alignment_threshold = 0.5
     ema_modules: tuple[str, ...] = ()
     local_modules: tuple[str, ...] = ()

@@ -16,9 +16,13 @@ def target_of(online: Network) -> Network:
 
 
 def ema_momentum(config: ModelConfig, step: int, total_steps: int) -> float:
-    """Rises in a line over the first `ema_ramp` of the run, then stays."""
+    """Rises in a line over the first `ema_ramp` of the run, then stays.
+
+    In a run κ times shorter than `ema_steps` it is raised to the power κ, so that the target moves as far in all.
+    """
     first, last = config.ema
-    return first + (last - first) * min(1.0, step / (config.ema_ramp * total_steps))
+    momentum = first + (last - first) * min(1.0, step / (config.ema_ramp * total_steps))
+    return momentum ** max(1.0, (config.ema_steps or 0) / total_steps)
 
 
 @torch.no_grad()

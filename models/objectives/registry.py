@@ -2,6 +2,7 @@
 
 import torch
 
+from jepaflow.configs.errors import InputError
 from jepaflow.configs.names import resolve
 from jepaflow.configs.schema import Config
 from jepaflow.models.inputs import InputSpec
@@ -11,12 +12,23 @@ from jepaflow.models.seeding import seed_for
 OBJECTIVES = {
     "lejepa": "jepaflow.models.objectives.lejepa:LeJepa",
     "ijepa": "jepaflow.models.objectives.ijepa:IJepa",
+    "signal_jepa": "jepaflow.models.objectives.signal_jepa:SignalJepa",
+    "cross_jepa": "jepaflow.models.objectives.cross_jepa:CrossJepa",
+    "lagged_jepa": "jepaflow.models.objectives.lagged_jepa:LaggedJepa",
+    "cross_contrastive": "jepaflow.models.objectives.cross_contrastive:CrossContrastive",
+    "cross_lejepa": "jepaflow.models.objectives.cross_lejepa:CrossLeJepa",
 }
 
 
 def build_objective(config: Config, spec: InputSpec) -> Objective:
     """The untrained objective: the same weights for the same seed, wherever it is built."""
     build = resolve(config.model.objective, OBJECTIVES, "model.objective")
+    if build.input_kind != spec.kind:
+        fitting = [name for name in OBJECTIVES if resolve(name, OBJECTIVES, "model.objective").input_kind == spec.kind]
+        raise InputError(
+            f"model.objective: {config.model.objective} learns from {build.input_kind}s, and the data is {spec.kind}s. "
+            f"Choose from: {', '.join(fitting)}; or start from the preset `images` for images, `ecg-ppg` for signals."
+        )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed_for(config.seed, "weights"))
         return build(config, spec)

@@ -1,0 +1,159 @@
+"""What the loop, the federation and the registry rely on, of every objective."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.names import resolve
+from jepaflow.configs.schema import Config
+from jepaflow.models.batch import Batch
+from jepaflow.models.inputs import InputSpec
+from jepaflow.models.objectives.base import Role
+from jepaflow.models.objectives.registry import OBJECTIVES, build_objective
+
+SPECS = {
+    "image": InputSpec(kind="image", channels=("grey",), size=(16, 16), mean=(0.4,), std=(0.3,), bounds=(0, 1)),
+    "signal": InputSpec(kind="signal", channels=("ecg", "ppg"), size=(200,), mean=(0.1, 0), std=(1, 2), rate=50),
+}
+TINY = {"width": 16, "depth": 2, "heads": 2, "pred_width": 8, "pred_depth": 1, "projector": (16, 8), "ema": (0.9, 1)}
+PATCH = {"image": 4, "signal": 20}
+ONLY_ENCODERS = {"ijepa": ["vit"]}
+SAMPLES = 6
+
+
+def kind_of(name):
+    return resolve(name, OBJECTIVES, "model.objective").input_kind
+
+
+def config_for(name, encoder, seed=0):
+    return Config(seed=seed, model=TINY | {"objective": name, "encoder": encoder, "patch": PATCH[kind_of(name)]})
+
+
+def batch_for(spec, count=SAMPLES):
+    x = torch.rand(count, *spec.shape, generator=seeded(1))
+    ptt_ms = torch.linspace(200, 400, count).index_fill(0, torch.tensor(0), torch.nan)
+    return Batch({"x": x, "ptt_ms": ptt_ms}, torch.arange(count), torch.arange(count))
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+@pytest.fixture(
+    params=[(name, encoder) for name in OBJECTIVES for encoder in ONLY_ENCODERS.get(name, ["convnet", "vit"])],
+    ids="-".join,
+)
+def case(request):
+    return request.param
+
+
+@pytest.fixture
+def spec(case):
+    return SPECS[kind_of(case[0])]
+
+
+@pytest.fixture
+def build(case, spec):
+    return lambda seed=0: build_objective(config_for(*case, seed), spec)
+
+
+def take_step(objective, batch, seed=0, precision=contextlib.nullcontext):
+    objective.zero_grad()
+    outcome = objective.backward(batch, seeded(seed), precision)
+    with torch.no_grad():
+        for parameter in objective.parameters():
+            if parameter.grad is not None:
+                parameter -= 0.1 * parameter.grad
+    objective.after_step(0, 10)
+    return outcome
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_gives_a_finite_outcome_of_the_stated_shapes(build, spec, dtype):
+    precision = functools.partial(torch.autocast, "cpu", torch.bfloat16, enabled=dtype == "bfloat16")
+    outcome = take_step(build(), batch_for(spec), precision=precision)
+    assert outcome.loss.shape == () and outcome.loss.dtype == torch.float32
+    assert outcome.terms and all(value.isfinite() for value in [outcome.loss, *outcome.terms.values()])
+    assert outcome.prediction.shape == outcome.target.shape and outcome.prediction.ndim == 3
+    assert len(outcome.prediction) == len(outcome.features) == SAMPLES and outcome.features.ndim == 2
+
+
+def test_gradients_reach_every_trainable_tensor_and_no_ema_one(build, spec):
+    objective = build()
+    # A layer that starts at zero holds the gradient back until the second step.
+    for seed in range(2):
+        take_step(objective, batch_for(spec), seed)
+    reached = {name for name, tensor in objective.named_parameters() if tensor.grad is not None and tensor.grad.any()}
+    assert reached == {name for name, role in objective.roles().items() if role == Role.TRAINABLE}
+
+
+def test_learning_moves_every_embedder(build, spec):
+    objective, untrained = build(), build()
+    for seed in range(2):
+        take_step(objective, batch_for(spec), seed)
+    for name, embedder in objective.embedders().items():
+        pairs = zip(embedder.parameters(), untrained.embedders()[name].parameters(), strict=True)
+        assert not all(torch.equal(*pair) for pair in pairs), name
+
+
+def test_the_seeds_decide_the_result_and_the_global_generator_does_not(build, spec):
+    def weights_after_a_step(weights_seed, step_seed, global_seed):
+        torch.manual_seed(global_seed)
+        objective = build(weights_seed)
+        take_step(objective, batch_for(spec), step_seed)
+        return torch.cat([tensor.flatten().float() for tensor in objective.weights().values()])
+
+    first = weights_after_a_step(0, 0, global_seed=0)
+    assert torch.equal(first, weights_after_a_step(0, 0, global_seed=1))
+    assert not torch.equal(first, weights_after_a_step(1, 0, global_seed=0))
+    assert not torch.equal(first, weights_after_a_step(0, 1, global_seed=0))
+
+
+def test_roles_say_which_tensors_are_trained_and_none_is_listed_twice(build):
+    objective = build()
+    roles, parameters = objective.roles(), dict(objective.named_parameters(remove_duplicate=False))
+    assert len(parameters) == len(list(objective.parameters()))
+    assert {name: roles[name] for name in parameters} == {
+        name: Role.TRAINABLE if tensor.requires_grad else Role.EMA for name, tensor in parameters.items()
+    }
+    assert (Role.EMA in roles.values()) == (objective.after_step(0, 10) is not None)
+
+
+def test_the_weights_are_the_whole_state(build, spec):
+    objective, restored, batch = build(), build(seed=1), batch_for(spec)
+    take_step(objective, batch)
+    restored.load_state_dict(objective.weights())
+    assert torch.equal(objective.eval()(batch, seeded()).loss, restored.eval()(batch, seeded()).loss)
+
+
+def test_evaluation_and_views_leave_the_weights_and_the_batch_alone(build, spec):
+    objective, batch = build().eval(), batch_for(spec)
+    before = objective.weights()
+    objective(batch, seeded())
+    views = objective.views(batch, seeded())
+    assert views.shape[1:] == batch.x.shape and not torch.equal(views[0], views[1])
+    torch.testing.assert_close(objective.weights(), before, rtol=0, atol=0)
+    assert torch.equal(batch.x, batch_for(spec).x)
+
+
+@pytest.mark.slow
+def test_every_embedder_exports_with_a_dynamic_batch(build, spec):
+    embedders = build().eval().embedders()
+    assert next(iter(embedders.values())).channels == spec.channels
+    for embedder in embedders.values():
+        x = batch_for(spec).x[:, [spec.channels.index(channel) for channel in embedder.channels]]
+        exported = torch.export.export(embedder, (x[:2],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)).module()
+        embeddings, tokens = embedder(x)
+        assert embeddings.shape == (SAMPLES, embedder.features) and tokens.ndim == 3
+        torch.testing.assert_close(exported(x), (embeddings, tokens))
+        torch.testing.assert_close(exported(x[:1])[0], embeddings[:1])
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_the_wrong_kind_of_data_is_refused_with_the_objectives_that_fit(name):
+    other, fitting = ("signal", "cross_lejepa") if kind_of(name) == "image" else ("image", "ijepa")
+    with pytest.raises(InputError, match=f"model.objective: {name} .* Choose from: .*{fitting}"):
+        build_objective(config_for(name, "vit"), SPECS[other])
