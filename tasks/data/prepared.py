@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from jepaflow.configs.section import Value
 from jepaflow.models.inputs import InputSpec
 
@@ -40,8 +42,20 @@ class HoldoutRule(Value):
     share: float
 
 
+class RecordReport(Value):
+    """One recording: the windows kept, those dropped by reason, or why all of it was skipped."""
+
+    name: str
+    kept: int = 0
+    dropped: dict[str, int] = Field(default_factory=dict)
+    skipped: str | None = None
+
+
 class PreparedData(Value):
-    """`reference` holds training samples for the coordinator, where it has any. `notes` say what was picked."""
+    """`reference` holds training samples for the coordinator, where it has any. `notes` say what was picked.
+
+    `dropped` holds a few windows that were not kept, for the report to show.
+    """
 
     format: int = 1
     fingerprint: str
@@ -52,3 +66,5 @@ class PreparedData(Value):
     holdout_rule: HoldoutRule
     cache_bytes: int
     notes: tuple[str, ...]
+    records: tuple[RecordReport, ...] = ()
+    dropped: Selection | None = None

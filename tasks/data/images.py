@@ -1,0 +1,127 @@
+"""Images: which files hold them, what size suits them, and how they become samples."""
+
+import importlib
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from jepaflow.configs.data import DataConfig
+from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.listing import File, suffix_of
+from jepaflow.tasks.data.modality import Block, Layout
+from jepaflow.tasks.data.pixels import BYTE_STEP, Pictures, fitted, pixel_key, simplest
+from jepaflow.tasks.data.readers.stacks import in_memory, pictures_of
+
+# A pattern for the end of a file's name, and the module whose `read` (and `labels`, if it has them) handles it.
+# HEIC and DICOM are listed so that they are named as unreadable rather than passed over.
+PICTURE_READERS = {
+    r"\.(jpe?g|jpe|jfif|png|bmp|gif|webp|avif|p[bgpn]m|jp2|tga|heic|heif|dcm)": "jepaflow.tasks.data.readers.picture",
+    r"\.tiff?": "jepaflow.tasks.data.readers.tiff",
+}
+ARRAY_READERS = {
+    r"\.np[yz]": "jepaflow.tasks.data.readers.npy",
+    r"(idx\d?[-.]ubyte|\.idx\d?)(\.gz)?": "jepaflow.tasks.data.readers.idx",
+    r"\.bin": "jepaflow.tasks.data.readers.cifar",
+}
+READERS = PICTURE_READERS | ARRAY_READERS
+
+# What a CPU trains in minutes: thumbnails and small tiles at 32 pixels, photographs at 64.
+SMALL_SIDE, LARGE_SIDE, LARGE_FROM = 32, 64, 128
+BLOCK_VALUES = 1 << 22
+CHANNEL_NAMES = {1: ("grey",), 3: ("red", "green", "blue")}
+
+
+class Images:
+    sample = "image"
+    origin = "pixels"
+    folders_are_classes = True
+
+    def __init__(self, config: DataConfig) -> None:
+        self.config = config
+
+    def select(self, files: list[File]) -> list[File]:
+        """Arrays count only where there are no pictures: beside those, they are embeddings or masks."""
+        pictures = [file for file in files if _reader_name(file.path, PICTURE_READERS)]
+        if pictures:
+            return pictures
+        arrays = [file for file in files if _reader_name(file.path, ARRAY_READERS)]
+        labels = [file for file in arrays if "labels" in file.path.name.lower() and suffix_of(file.path) != ".npz"]
+        return [file for file in arrays if file not in labels]
+
+    def parts(self, path: Path) -> list[Path]:
+        return [path]
+
+    def survey(self, path: Path) -> list[int]:
+        pictures = _reader(path).read(path)
+        return [pictures.count, max(pictures.height, pictures.width), pictures.channels, int(pictures.deep)]
+
+    def layout(self, surveys: Sequence[list[int]], spec: InputSpec | None) -> Layout:
+        counts, sides, channels, deep = np.array(surveys, np.int64).reshape(-1, 4).T
+        if spec is None:
+            side = _typical(sides, counts)
+            side = min(side, SMALL_SIDE) if side < LARGE_FROM else LARGE_SIDE
+            side = side if self.config.image_size == "auto" else self.config.image_size
+            count = max(_typical(channels, counts), 3 if 3 in channels else 1)
+            count = count if self.config.channels == "auto" else self.config.channels
+            names = CHANNEL_NAMES.get(count, tuple(f"band-{index}" for index in range(count)))
+            spec = InputSpec(kind="image", channels=names, size=(side, side), mean=(), std=(), bounds=(0.0, 1.0))
+        return Layout(spec=spec, dtype="uint8" if len(deep) and not deep.any() else "uint16")
+
+    def decode(self, path: Path, layout: Layout) -> Iterator[Block]:
+        return _blocks(_reader(path).read(path), layout)
+
+    def from_array(self, array: np.ndarray, layout: Layout) -> Iterator[Block]:
+        return _blocks(pictures_of(in_memory(array), grey=len(layout.spec.channels) == 1), layout)
+
+    def sample_names(self, file: File, rows: range, *, alone: bool) -> list[str]:
+        return [file.name] if alone else [f"{file.name}[{row}]" for row in rows]
+
+    def own_labels(self, path: Path) -> dict[str, np.ndarray]:
+        reader = _reader(path)
+        return reader.labels(path) if hasattr(reader, "labels") else {}
+
+    def describe(self, layout: Layout, surveys: Sequence[list[int]]) -> str:
+        count, (height, width) = len(layout.spec.channels), layout.spec.size
+        colour = {1: "grey", 3: "colour"}.get(count, f"{count} channels")
+        sides = sorted({survey[1] for survey in surveys})
+        found = f"{sides[0]}" if len(sides) == 1 else f"{sides[0]} to {sides[-1]}" if sides else ""
+        return f"Images: {width}×{height}, {colour}" + (f" (the files' longer side is {found})" if found else "")
+
+
+def _typical(values: np.ndarray, counts: np.ndarray) -> int:
+    return int(np.quantile(values, 0.5, weights=counts, method="inverted_cdf"))
+
+
+def _reader_name(path: Path, readers: dict[str, str]) -> str | None:
+    name = path.name.lower()
+    return next((module for ending, module in readers.items() if re.search(f"(?:{ending})$", name)), None)
+
+
+def _reader(path: Path) -> ModuleType:
+    return _imported(_reader_name(path, READERS) or "jepaflow.tasks.data.readers.picture")
+
+
+_imported = cache(importlib.import_module)
+
+
+def _blocks(pictures: Pictures, layout: Layout) -> Iterator[Block]:
+    shape = layout.spec.shape
+    most = max(1, BLOCK_VALUES // int(np.prod(shape)))
+    for chunk in pictures.chunks():
+        for start in range(0, len(chunk), most):
+            images = chunk[start : start + most]
+            x, ids = np.empty((len(images), *shape), layout.dtype), np.empty(len(images), np.int64)
+            for row, image in enumerate(map(simplest, images)):
+                ids[row] = pixel_key(image)
+                x[row] = _stored(fitted(image, shape), x.dtype)
+            yield Block(x, ids, ids)
+
+
+def _stored(planes: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if planes.dtype == dtype:
+        return planes
+    return planes * np.uint16(BYTE_STEP) if dtype == np.uint16 else np.rint(planes / BYTE_STEP)

@@ -1,0 +1,154 @@
+"""Samples for a stored model to embed: prepared as in training, but streamed in input order and not cached."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from jepaflow.configs.data import DataConfig
+from jepaflow.configs.errors import InputError
+from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.assemble import unreadable_error
+from jepaflow.tasks.data.listing import File, as_text
+from jepaflow.tasks.data.modality import Block, Layout, Modality, Unusable, as_float, modality_of
+from jepaflow.tasks.data.named import NAMED
+from jepaflow.tasks.data.parallel import Unreadable, attempt, in_threads
+from jepaflow.tasks.data.sources import list_source
+from jepaflow.tasks.data.wording import counted, listed
+
+logger = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | np.ndarray
+CHUNK_SAMPLES = 256
+
+
+@dataclass(frozen=True)
+class InputChunk:
+    """`x` is float32 [n, channels, *size]. `columns` has `names`, and for windows their start and end in seconds."""
+
+    x: np.ndarray
+    columns: dict[str, np.ndarray]
+
+
+def read_inputs(
+    source: Source, spec: InputSpec, config: DataConfig, channels: tuple[str, ...] | None = None
+) -> Iterator[InputChunk]:
+    """Duplicates are kept. Files and windows that training would skip are left out, and logged as warnings."""
+    if unknown := set(channels or ()) - set(spec.channels):
+        raise InputError(f"The model has no channel {min(unknown)!r}. Choose from: {', '.join(spec.channels)}.")
+    modality = modality_of(spec.kind, config)
+    layout = modality.layout([], spec.model_copy(update={"channels": channels or spec.channels}))
+    if isinstance(source, np.ndarray):
+        return _rechunked(_from_array(source, modality, layout))
+    paths = [source] if isinstance(source, str | os.PathLike) else source
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError("The input must be a path, a list of paths or a NumPy array, and not empty.")
+    return _rechunked(_from_paths([os.fspath(path) for path in paths], modality, layout, config))
+
+
+def _from_array(array: np.ndarray, modality: Modality, layout: Layout) -> Iterator[InputChunk]:
+    start = 0
+    try:
+        for block in modality.from_array(array, layout):
+            yield _chunk(block, [str(row) for row in range(start, start + len(block.x))], layout)
+            start += len(block.x)
+    except ValueError as error:
+        raise InputError(f"The array cannot be read as {modality.sample}s: {error}.") from error
+
+
+def _from_paths(paths: list[str], modality: Modality, layout: Layout, config: DataConfig) -> Iterator[InputChunk]:
+    def opened(file: File) -> tuple[File, Iterator[Block | Unusable | Unreadable]]:
+        blocks = _blocks(file, modality, layout)
+        return file, chain(list(islice(blocks, 2)), blocks)  # a thread decodes small files whole
+
+    unreadable: dict[File, str] = {}
+    skipped, count = [], 0
+    with TemporaryDirectory() if NAMED.keys() & paths else nullcontext("") as scratch:
+        files = [file for path in paths for file in _files(path, modality, Path(scratch), several=len(paths) > 1)]
+        for file, blocks in in_threads(opened, files):
+            for chunk in _named_chunks(file, blocks, modality, layout):
+                if isinstance(chunk, InputChunk):
+                    count += len(chunk.x)
+                    yield chunk
+                elif isinstance(chunk, Unreadable) and config.on_unreadable == "error":
+                    unreadable[file] = str(chunk)
+                else:
+                    skipped.append(f"{file.name}: {chunk}")
+    if unreadable:
+        raise unreadable_error(unreadable, modality)
+    if count == 0:
+        raise InputError("\n".join([f"{listed(paths)}: no usable {modality.sample}s.", *skipped]))
+    if skipped:
+        logger.warning("Left out: %s", listed(skipped))
+
+
+def _files(path: str, modality: Modality, scratch: Path, *, several: bool) -> list[File]:
+    """Among several inputs, a name starts with the path as it was given."""
+    above = path if Path(path).is_dir() else os.path.dirname(path)  # noqa: PTH120 (keeps the path's spelling)
+    return list_source(path, modality, scratch, as_text(above.rstrip("/") + "/") if several and above else "")[0]
+
+
+def _blocks(file: File, modality: Modality, layout: Layout) -> Iterator[Block | Unusable | Unreadable]:
+    def decoded() -> Iterator[Block | Unusable]:
+        try:
+            yield from modality.decode(file.path, layout)
+        except Unusable as reason:
+            yield reason
+
+    blocks = decoded()
+    while (step := attempt(lambda: next(blocks, None))) is not None:
+        yield step
+
+
+def _named_chunks(
+    file: File, blocks: Iterator[Block | Unusable | Unreadable], modality: Modality, layout: Layout
+) -> Iterator[InputChunk | Exception]:
+    head = list(islice(blocks, 2))
+    alone = len(head) == 1 and isinstance(head[0], Block) and len(head[0].x) == 1
+    start = dropped = 0
+    for block in chain(head, blocks):
+        if not isinstance(block, Block):
+            yield block
+            continue
+        names = modality.sample_names(file, range(start, start + len(block.x)), alone=alone)
+        start, dropped = start + len(block.x), dropped + int(np.count_nonzero(block.dropped))
+        yield _chunk(block, names, layout)
+    if dropped:
+        yield Unusable(f"{counted(dropped, modality.sample)} with a gap, a flat line or clipping")
+
+
+def _chunk(block: Block, names: list[str], layout: Layout) -> InputChunk:
+    columns = {"names": np.array(names, str)}
+    if layout.spec.rate:
+        starts = np.broadcast_to(block.start_seconds, len(block.x))
+        columns |= {"start_seconds": starts, "end_seconds": starts + layout.spec.size[0] / layout.spec.rate}
+    kept = np.broadcast_to(block.dropped, len(block.x)) == 0
+    return InputChunk(as_float(block.x[kept]), {key: values[kept] for key, values in columns.items()})
+
+
+def _rechunked(chunks: Iterable[InputChunk]) -> Iterator[InputChunk]:
+    """Chunks of CHUNK_SAMPLES, but for the last."""
+    waiting: list[InputChunk] = []
+    count = 0
+    for chunk in chunks:
+        start = 0
+        while start < len(chunk.x):
+            part = slice(start, min(len(chunk.x), start + CHUNK_SAMPLES - count))
+            waiting.append(InputChunk(chunk.x[part], {key: values[part] for key, values in chunk.columns.items()}))
+            start, count = part.stop, count + part.stop - start
+            if count == CHUNK_SAMPLES:
+                yield _concatenated(waiting)
+                waiting, count = [], 0
+    if waiting:
+        yield _concatenated(waiting)
+
+
+def _concatenated(chunks: list[InputChunk]) -> InputChunk:
+    columns = {key: np.concatenate([chunk.columns[key] for chunk in chunks]) for key in chunks[0].columns}
+    return InputChunk(np.concatenate([chunk.x for chunk in chunks]), columns)

@@ -1,0 +1,186 @@
+"""The data stage: a config's sources become selections of the cache, one set for each site."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jepaflow.configs.data import DataConfig, SourceConfig
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.files import write_atomically
+from jepaflow.configs.schema import Config
+from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.assemble import assemble, unreadable_error
+from jepaflow.tasks.data.dataset import FORMAT, Dataset
+from jepaflow.tasks.data.hashing import name_of
+from jepaflow.tasks.data.modality import Modality, modality_of
+from jepaflow.tasks.data.partition import assign_sites
+from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, Selection, SiteData, Target
+from jepaflow.tasks.data.selections import Chosen, write_selection
+from jepaflow.tasks.data.sources import already_prepared, paths_of, pointer_of, survey_source
+from jepaflow.tasks.data.split import GROUP_PREFIX, held_out, normalised
+from jepaflow.tasks.data.summary import summary_notes
+from jepaflow.tasks.data.targets import merge_targets, shared_labels
+
+COORDINATOR = ""  # the name that `data.source` has among the named sites' sources
+DROPPED_EXAMPLES = 2  # for each reason
+
+
+def prepare_data(
+    config: Config, cache: Path, *, spec: InputSpec | None = None, rule: HoldoutRule | None = None
+) -> PreparedData:
+    """With `spec` and `rule`, those of a stored model, the samples are sized, normalised and split as its were."""
+    cache, training = cache.absolute() / f"v{FORMAT}", spec is None
+    modality = modality_of(spec.kind if spec else config.data.kind, config.data)
+    datasets, notes = _datasets(_sources(config), config.data, modality, spec, cache)
+    owners = [name for name in datasets if name != COORDINATOR] or [COORDINATOR]
+    descriptions = [datasets[name].description for name in owners]
+    key = min((one.grouping for one in descriptions), key=lambda text: (not text.startswith(GROUP_PREFIX), text))
+    if rule and rule.key.startswith(GROUP_PREFIX) and not key.startswith(GROUP_PREFIX):
+        notes.append(f"The model was split by {rule.key}, and this data has no groups: set data.group if they overlap")
+    rule = rule or HoldoutRule(key=key, share=config.data.holdout)
+    targets = merge_targets(dataset.description.targets for dataset in datasets.values())
+    everything = {name: _everything(dataset, rule, targets) for name, dataset in datasets.items()}
+    usable = {name: chosen[chosen.column("dropped") == 0] for name, chosen in everything.items()}
+    trained = {name: _trained_on(chosen, config) for name, chosen in usable.items()}
+    if training and not any(trained[name].any() for name in owners):
+        raise InputError(
+            f"data.holdout: every distinct {modality.sample} is held out, and none is left to train on. "
+            "Add data, lower data.holdout, or check that data.group gives more than one group."
+        )
+    spec = spec or descriptions[0].layout.spec
+    if not spec.mean:
+        spec = normalised(spec, [usable[name][trained[name]].column("moments") for name in owners])
+
+    folder = cache / "selections"
+    if owners == [COORDINATOR]:
+        sites = _simulated_sites(usable[COORDINATOR], trained[COORDINATOR], targets, config, folder)
+    else:
+        sites = [_site(name, usable[name], trained[name], folder) for name in owners]
+    labels = np.concatenate([usable[name].labels for name in owners])
+    counts = np.count_nonzero(~np.isnan(labels), axis=0).tolist()
+    targets = tuple(t.model_copy(update={"labelled": n}) for t, n in zip(targets, counts, strict=True) if n)
+    reference = usable[COORDINATOR][trained[COORDINATOR]] if COORDINATOR in usable else None
+    return PreparedData(
+        fingerprint=_fingerprint({name: usable[name] for name in owners}, targets, rule),
+        spec=spec,
+        sites=tuple(sites),
+        reference=reference and _reference(reference, config, folder),
+        targets=targets,
+        holdout_rule=rule,
+        cache_bytes=sum({dataset.folder: dataset.size for dataset in datasets.values()}.values()),
+        notes=(notes[0], *summary_notes(sites, targets, spec, rule, modality.sample, config), *notes[1:]),
+        records=tuple(
+            record.model_copy(update={"name": f"{name}/{record.name}" if name else record.name})
+            for name in owners
+            for record in datasets[name].description.records
+        ),
+        dropped=_dropped_examples([everything[name] for name in owners], folder),
+    )
+
+
+def _sources(config: Config) -> dict[str, SourceConfig]:
+    named = config.federation.sites if isinstance(config.federation.sites, dict) else {}
+    for name, source in named.items():
+        if not name or not paths_of(source):
+            raise InputError(f"federation.sites: the site {name!r} needs a name and a `source`.")
+    if not named and not paths_of(config.data):
+        raise InputError("data.source: no data was given. Pass --data PATH, or set data.source.")
+    return {**named, COORDINATOR: config.data} if paths_of(config.data) else dict(named)
+
+
+def _datasets(
+    sources: dict[str, SourceConfig], config: DataConfig, modality: Modality, spec: InputSpec | None, cache: Path
+) -> tuple[dict[str, Dataset], list[str]]:
+    """Every source's prepared folder, all with samples of one shape, and notes. The first note is that shape."""
+    pointers = {name: pointer_of(source, config, spec, cache) for name, source in sources.items()}
+    ready = {name: found for name in sources if (found := already_prepared(sources[name], pointers[name], cache))}
+    raw = {name: survey_source(source, modality, cache) for name, source in sources.items() if name not in ready}
+    headers = [item.header for source in raw.values() for item in source.files]
+    if raw and not headers:
+        unreadable = {file: why for source in raw.values() for file, why in source.unreadable.items()}
+        raise unreadable_error(unreadable, modality, skippable=False)
+    fixed = spec or next((dataset.description.layout.spec for dataset, _ in ready.values()), None)
+    layout = modality.layout(headers, fixed and fixed.model_copy(update={"mean": (), "std": ()}))
+    for dataset, _ in ready.values():
+        _check_fits(dataset, layout.spec, config, stored_model=spec is not None)
+    for name, source in raw.items():
+        ready[name] = assemble(source, modality, layout, config, cache)
+        pointers[name].parent.mkdir(exist_ok=True)
+        write_atomically(pointers[name], ready[name][0].folder.name)
+    notes = [modality.describe(layout, headers)]
+    for name in sources:
+        dataset, cache_note = ready[name]
+        notes += [f"{name}: {note}" if name else note for note in (*dataset.description.notes, cache_note)]
+    return {name: ready[name][0] for name in sources}, notes
+
+
+def _check_fits(dataset: Dataset, wanted: InputSpec, config: DataConfig, *, stored_model: bool) -> None:
+    found = dataset.description.layout.spec
+    fits = (found.kind, found.shape, found.rate) == (wanted.kind, wanted.shape, wanted.rate)
+    if not stored_model:
+        fits &= found.kind == config.kind
+        fits &= config.image_size in ("auto", found.size[0]) and config.channels in ("auto", len(found.channels))
+    if not fits:
+        raise InputError(
+            f"{dataset.folder}: was prepared as {found.kind}s of shape {list(found.shape)}, which is not what this "
+            "run needs. Match data.kind, data.image_size and data.channels to it, or give the raw files."
+        )
+
+
+def _everything(dataset: Dataset, rule: HoldoutRule, targets: Sequence[Target]) -> Chosen:
+    table, names = dataset.table, tuple(target.name for target in targets)
+    labels = shared_labels(table["labels"], dataset.description.targets, targets)
+    return Chosen(dataset, np.arange(len(table)), held_out(table, rule), labels, names)
+
+
+def _trained_on(chosen: Chosen, config: Config) -> np.ndarray:
+    trained = chosen.column("trainable") & ~chosen.held_out
+    rows = np.random.default_rng([config.seed, 1]).permutation(np.flatnonzero(trained))
+    trained[rows[max(1, round(config.data.subset_frac * len(rows))) :]] = False
+    return trained
+
+
+def _site(name: str, chosen: Chosen, trained: np.ndarray, folder: Path) -> SiteData:
+    return SiteData(
+        name=name,
+        train=write_selection(chosen[trained], folder),
+        holdout=write_selection(chosen[chosen.held_out & chosen.column("trainable")], folder),
+        labelled=write_selection(chosen[~np.isnan(chosen.labels).all(1)], folder),
+    )
+
+
+def _simulated_sites(
+    chosen: Chosen, trained: np.ndarray, targets: Sequence[Target], config: Config, folder: Path
+) -> list[SiteData]:
+    place = next((place for place, target in enumerate(targets) if target.classes), None)
+    classes = np.full(len(trained), np.nan) if place is None else chosen.labels[:, place]
+    sides = 2 * chosen.held_out + chosen.column("trainable")
+    site_of = assign_sites(chosen.column("group"), sides, classes, config.federation, config.seed)
+    ends = np.cumsum(np.bincount(site_of, minlength=config.federation.site_count))
+    shares = np.split(np.argsort(site_of, kind="stable"), ends[:-1])
+    return [_site(f"site-{index}", chosen[rows], trained[rows], folder) for index, rows in enumerate(shares)]
+
+
+def _reference(trained: Chosen, config: Config, folder: Path) -> Selection | None:
+    rows = np.random.default_rng([config.seed, 2]).permutation(len(trained.rows))
+    rows = np.sort(rows[: config.federation.screening.reference_samples])
+    return write_selection(trained[rows], folder) if len(rows) else None
+
+
+def _dropped_examples(bodies: Sequence[Chosen], folder: Path) -> Selection | None:
+    for chosen in bodies:
+        reasons = chosen.column("dropped")
+        if reasons.any():
+            rows = [np.flatnonzero(reasons == reason)[:DROPPED_EXAMPLES] for reason in np.unique(reasons[reasons > 0])]
+            return write_selection(chosen[np.concatenate(rows)], folder)
+    return None
+
+
+def _fingerprint(bodies: dict[str, Chosen], targets: Sequence[Target], rule: HoldoutRule) -> str:
+    contents = {
+        name: name_of(*map(chosen.column, ("id", "group", "trainable")), chosen.held_out, np.nan_to_num(chosen.labels))
+        + name_of(np.isnan(chosen.labels))
+        for name, chosen in bodies.items()
+    }
+    return name_of(contents, [target.model_dump() for target in targets], rule.share)

@@ -1,0 +1,118 @@
+"""What a source's paths hold: raw files to decode, or a prepared folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jepaflow.configs.data import DataConfig, LabelsConfig, SourceConfig
+from jepaflow.configs.errors import InputError
+from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.dataset import MARKER, Dataset, is_prepared, open_dataset
+from jepaflow.tasks.data.hashing import name_of
+from jepaflow.tasks.data.listing import File, as_text, list_files, suffix_of
+from jepaflow.tasks.data.modality import Modality
+from jepaflow.tasks.data.named import NAMED
+from jepaflow.tasks.data.survey import Surveyed, survey_files
+from jepaflow.tasks.data.wording import listed
+
+LABEL_WORDS = ("auto", "folders", "none")
+
+
+@dataclass(frozen=True)
+class RawSource:
+    """`labelled_only` are the files of a second folder. `others` hold no samples, but may be tables."""
+
+    config: SourceConfig
+    files: list[Surveyed]
+    labelled_only: list[Surveyed]
+    others: list[File]
+    unreadable: dict[File, str] = field(default_factory=dict)
+
+
+def paths_of(config: SourceConfig) -> tuple[str, ...]:
+    return (config.source,) if isinstance(config.source, str) else config.source or ()
+
+
+def labels_of(config: SourceConfig) -> LabelsConfig | None:
+    """The labels' table or folder, where the config names one."""
+    if isinstance(config.labels, str):
+        return None if config.labels in LABEL_WORDS else LabelsConfig(path=config.labels)
+    return config.labels
+
+
+def list_source(source: str, modality: Modality, named: Path, prefix: str = "") -> tuple[list[File], list[File]]:
+    """The files that hold samples, and the others. A file that is named outright is always tried."""
+    if source in NAMED:
+        if modality.sample != "image":
+            raise InputError(f"{source} is a set of images. Give recordings with --data, or choose another preset.")
+        return [File(NAMED[source](named), source)], []
+    everything = list_files(Path(source), prefix)
+    files = modality.select(everything)
+    if not files and Path(source).is_file():
+        return everything, []
+    if not files:
+        endings = sorted({suffix_of(file.path) or "no extension" for file in everything})
+        found = f"only files with {listed(endings, 8)}" if endings else "no files at all"
+        raise InputError(
+            f"{source}: no {modality.sample}s can be read from it: it has {found}. Check the path, and that the "
+            "preset suits the data (`images` for images, `ecg-ppg` for recordings)."
+        )
+    chosen = {file.path for file in files}
+    return files, [file for file in everything if file.path not in chosen]
+
+
+def survey_source(config: SourceConfig, modality: Modality, cache: Path) -> RawSource:
+    def surveyed(path: str, prefix: str) -> tuple[list[Surveyed], list[File]]:
+        files, others = list_source(path, modality, cache / "named", prefix)
+        readable, failed = survey_files(files, modality, cache / "surveys" / f"{name_of(path, modality.sample)}.json")
+        unreadable.update(failed)
+        return readable, others
+
+    unreadable: dict[File, str] = {}
+    paths, labels = paths_of(config), labels_of(config)
+    found = [surveyed(path, _prefix(path) if len(paths) > 1 else "") for path in paths]
+    second = surveyed(labels.path, _prefix(labels.path)) if labels and Path(labels.path).is_dir() else ([], [])
+    apart = {item.file.path for item in second[0]}  # the second folder may lie inside the source
+    files = [item for readable, _ in found for item in readable if item.file.path not in apart]
+    if not files and not unreadable:  # it is the source itself
+        files, second = [item for readable, _ in found for item in readable], ([], [])
+        config = config.model_copy(update={"labels": "folders"})
+    return RawSource(config, files, second[0], [file for _, others in found for file in others], unreadable)
+
+
+def _prefix(path: str) -> str:
+    return f"{as_text(Path(path).name)}/" if Path(path).is_dir() else ""
+
+
+def pointer_of(source: SourceConfig, data: DataConfig, spec: InputSpec | None, cache: Path) -> Path:
+    """The file that names the folder last prepared from this source with these settings."""
+    where = source.model_dump(mode="json", include=set(SourceConfig.model_fields))
+    how = data.model_dump(mode="json", include={"kind", "image_size", "channels", "signals"})
+    return cache / "sources" / name_of(where, how, spec and spec.shape)
+
+
+def already_prepared(source: SourceConfig, pointer: Path, cache: Path) -> tuple[Dataset, str] | None:
+    """The prepared folder that stands for a source, with a note: the source is one, or its files are gone."""
+    paths = [Path(path) for path in paths_of(source) if path not in NAMED]
+    folders = [folder for path in paths for folder in _prepared_within(path)]
+    if folders:
+        if len(folders) > 1 or len(paths_of(source)) > 1:
+            raise InputError(f"data.source: give one prepared folder and nothing else. Found {listed(folders, 10)}.")
+        if source.labels != "auto" or source.group is not None:
+            note = "A prepared folder keeps its own labels and groups; those in the config were not used"
+            return open_dataset(folders[0]), note
+        return open_dataset(folders[0]), f"Cache: read from the prepared folder {folders[0]}"
+    missing = [path for path in paths if not path.exists()]
+    if missing and len(missing) == len(paths) and pointer.exists():
+        folder = cache / "prepared" / pointer.read_text()
+        if is_prepared(folder):
+            return open_dataset(folder), f"Cache: {listed(missing)} is gone, so its prepared copy is used ({folder})"
+    return None
+
+
+def _prepared_within(path: Path) -> Sequence[Path]:
+    """A prepared folder itself, or those in a whole cache."""
+    if not path.is_dir():
+        return []
+    markers = (marker for above in ("", "prepared/*/", "v*/prepared/*/") for marker in path.glob(above + MARKER))
+    return sorted(marker.parent for marker in markers if not marker.parent.name.startswith(".partial"))
