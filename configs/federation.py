@@ -40,7 +40,7 @@ class FederationConfig(Section):
         None, description="Seconds that a site has for a round; by default, set from how long its peers take."
     )
     retries: int = Field(1, ge=0, description="Further attempts in a round for a site that died or hung.")
-    workers: PositiveInt | None = Field(None, description="Sites that train at once; by default, one a core or GPU.")
+    workers: PositiveInt | None = Field(None, description="Sites that train at once; by default they fill the cores.")
 
     @property
     def site_count(self) -> int:

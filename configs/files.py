@@ -32,6 +32,15 @@ def locked(path: Path, *, wait: bool = True, shared: bool = False) -> Iterator[N
         yield
 
 
+def is_locked(path: Path, *, by_readers: bool = False) -> bool:
+    """Whether somebody holds the lock exclusively or, with `by_readers`, at all."""
+    try:
+        with locked(path, wait=False, shared=not by_readers):
+            return False
+    except BlockingIOError:
+        return True
+
+
 def strict_json(value: Any) -> str:
     """JSON that any parser reads: a number that is not finite becomes null."""
 

@@ -1,6 +1,11 @@
 """The bases of the config's sections and of the values that cross a stage."""
 
-from pydantic import BaseModel, ConfigDict
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from jepaflow.configs.errors import InputError, IntegrityError
 
 
 class Section(BaseModel):
@@ -13,3 +18,15 @@ class Value(BaseModel):
     """An immutable value that travels between stages and processes as JSON. NaN and infinities survive the trip."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read a stored value, whose `format` field says which release's layout it has."""
+        try:
+            value = cls.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise IntegrityError(f"{path}: damaged ({problem['msg']}, at {problem['loc']}).") from None
+        if getattr(value, "format") > cls.model_fields["format"].default:  # noqa: B009 (subclasses declare it)
+            raise InputError(f"{path}: was written by a later jepaflow. Upgrade to read it.")
+        return value

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jepaflow.configs.errors import InputError
-from jepaflow.configs.files import locked
+from jepaflow.configs.files import is_locked
 
 TELEMETRY_OFF = {
     "DO_NOT_TRACK": "1",
@@ -63,6 +63,10 @@ class RunFolder:
     def lock(self) -> Path:
         return self.path / "lock"
 
+    @property
+    def scratch(self) -> Path:
+        return self.path / "scratch"
+
     def site_store(self, site: int) -> Path:
         return self.path / "sites" / str(site) / "store"
 
@@ -73,11 +77,7 @@ class RunFolder:
         return self.path / "evaluations" / f"round-{round_number:05}.json"
 
     def is_live(self) -> bool:
-        try:
-            with locked(self.lock, wait=False, shared=True):
-                return False
-        except BlockingIOError:
-            return True
+        return is_locked(self.lock)
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,13 @@ OBJECTIVES = {
 }
 
 
+def objective_class(config: Config) -> type[Objective]:
+    return resolve(config.model.objective, OBJECTIVES, "model.objective")
+
+
 def build_objective(config: Config, spec: InputSpec) -> Objective:
     """The untrained objective: the same weights for the same seed, wherever it is built."""
-    build = resolve(config.model.objective, OBJECTIVES, "model.objective")
+    build = objective_class(config)
     if build.input_kind != spec.kind:
         fitting = [name for name in OBJECTIVES if resolve(name, OBJECTIVES, "model.objective").input_kind == spec.kind]
         raise InputError(

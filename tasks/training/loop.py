@@ -22,6 +22,7 @@ class Training:
     total_steps: int
     generator: Generator
     precision: Precision
+    add_penalty_gradients: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ def train(training: Training, steps: range) -> Iterator[Step]:
     objective = training.objective.train()
     for number in steps:
         batch, lr = training.batch(number), training.learning_rate(number)
-        backward = functools.partial(objective.backward, batch, training.generator, training.precision)
-        outcome = training.optimizer.step(backward, lr)
+        outcome = training.optimizer.step(functools.partial(_backward, training, batch), lr)
         yield Step(number, batch, outcome, lr, objective.after_step(number, training.total_steps))
+
+
+def _backward(training: Training, batch: Batch) -> Outcome:
+    outcome = training.objective.backward(batch, training.generator, training.precision)
+    if training.add_penalty_gradients:
+        training.add_penalty_gradients()
+    return outcome

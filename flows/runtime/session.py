@@ -1,0 +1,35 @@
+"""What any flow needs around it when it is started from a command or from Python: a Prefect server, and quiet."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+
+from jepaflow.configs.workspace import Workspace, turn_telemetry_off
+from jepaflow.flows.runtime.prefect_server import prefect_server
+
+
+@contextlib.contextmanager
+def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Import Prefect only inside this. `meanwhile` runs while the workspace's server starts."""
+    workspace = Workspace.current()
+    turn_telemetry_off()
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_LEVEL", "WARNING")
+    with contextlib.ExitStack() as stack:
+        server = None if os.environ.get("PREFECT_API_URL") else stack.enter_context(prefect_server(workspace))
+        # Prefect reads its home as it is imported; left alone, it would write to the user's.
+        os.environ.setdefault("PREFECT_HOME", str(workspace.prefect))
+        from prefect import settings
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        logging.getLogger("prefect._internal").setLevel(logging.CRITICAL)
+        meanwhile()
+        if server:
+            server.wait()
+            addresses = {settings.PREFECT_API_URL: f"{server.url}/api", settings.PREFECT_UI_URL: server.url}
+            stack.enter_context(settings.temporary_settings(addresses))
+        stack.callback(EventsWorker.drain_all, timeout=30)
+        stack.callback(APILogWorker.drain_all, timeout=30)
+        yield

@@ -1,0 +1,68 @@
+"""The processes that do the sites' work.
+
+One nursery process imports torch once, and forks a worker whenever the coordinator hands it a socket, so replacing a
+dead worker takes milliseconds. When the coordinator's end closes, however it died, the nursery kills them all.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import signal
+import socket
+import sys
+import traceback
+import typing
+from multiprocessing.connection import Connection
+from typing import Any
+
+from jepaflow.configs.names import resolve
+
+JOBS = {
+    "train": "jepaflow.tasks.federation.site:train_site",
+    "evaluate": "jepaflow.tasks.verification.site:evaluate_site",
+    "compare": "jepaflow.tasks.verification.site:compare_at_site",
+}
+
+
+def serve(connection: Connection) -> None:
+    def send(**message: Any) -> None:
+        connection.send_bytes(json.dumps(message).encode())
+
+    send(pid=os.getpid())
+    while True:
+        order = json.loads(connection.recv_bytes())
+        job = resolve(order["job"], JOBS, "job")
+        try:
+            request = typing.get_type_hints(job)["request"].model_validate_json(order["request"])
+            reply = job(request, lambda: send(alive=True))
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            evidence = f"{type(error).__name__}: {error} ({frame.filename.rsplit('/', 1)[-1]}, line {frame.lineno})"
+            send(error=evidence, errno=getattr(error, "errno", None))
+        else:
+            send(reply=reply.model_dump_json())
+
+
+def nurse(control: socket.socket) -> None:
+    for name in JOBS:
+        resolve(name, JOBS, "job")
+    importlib.import_module("torch._dynamo")  # torch's optimizers import it when first built, which takes seconds
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with contextlib.suppress(ConnectionError):
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            if os.fork() == 0:
+                try:
+                    control.close()
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    serve(Connection(descriptors[0]))
+                finally:
+                    os._exit(0)
+            os.close(descriptors[0])
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    nurse(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,139 @@
+"""Placing the sites' work in local worker processes, which can be killed one by one."""
+
+import contextlib
+import errno
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from jepaflow.configs.section import Value
+from jepaflow.tasks.federation.placement import Reply, SiteFailure
+
+# A job reports in at every batch. It has hung when it is silent for many times the longest silence of any job that
+# went on; the floor rides out a busy machine, and the long limit holds until there is something to compare with.
+SILENCE_FACTOR = 20
+SHORTEST_SILENCE = 20.0
+FIRST_SILENCE = 600.0
+# The sites share the coordinator's disk, so a full one fails the run, which can then resume as if unbroken.
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@dataclass(frozen=True)
+class _Worker:
+    pid: int
+    connection: Connection
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
+        self.connection.close()
+
+
+class LocalWorkers:
+    """A Placement. Creating it starts the nursery, which loads torch while the caller goes on."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[_Worker] = []
+        self._longest_silence: dict[str, float] = {}
+        self._seats = threading.Semaphore(1)
+        self._closed = False
+        self._start_nursery()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._stop_nursery()
+        for worker in self._idle:
+            worker.connection.close()
+
+    def limit(self, workers: int) -> None:
+        self._seats = threading.Semaphore(workers)
+
+    def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None) -> Reply:
+        with self._seats:
+            return self._call(job, request, reply, deadline)
+
+    def _call(self, job: str, request: Value, reply: type[Reply], deadline: float | None) -> Reply:
+        worker = self._take()
+        try:
+            worker.connection.send_bytes(json.dumps({"job": job, "request": request.model_dump_json()}).encode())
+            message = self._await(job, worker.connection, deadline)
+        except (EOFError, ConnectionError):
+            worker.connection.close()
+            raise SiteFailure("crash", "its process died") from None
+        except BaseException:
+            worker.kill()
+            raise
+        self._idle.append(worker)
+        if message.get("errno") in DISK_FULL:
+            raise OSError(message["errno"], os.strerror(message["errno"]))
+        if "error" in message:
+            raise SiteFailure("error", message["error"])
+        return reply.model_validate_json(message["reply"])
+
+    def _await(self, job: str, connection: Connection, deadline: float | None) -> dict[str, Any]:
+        began = heard = time.monotonic()
+        while True:
+            ready, now = connection.poll(0.2), time.monotonic()
+            known = self._longest_silence.get(job)
+            if ready:
+                self._longest_silence[job], heard = max(known or 0.0, now - heard), now
+                message = json.loads(connection.recv_bytes())
+                if "alive" not in message:
+                    return message
+            elif now - heard > (FIRST_SILENCE if known is None else max(SHORTEST_SILENCE, SILENCE_FACTOR * known)):
+                raise SiteFailure("hang", f"it gave no sign of life for {now - heard:.0f} s, and was stopped")
+            if deadline and now - began > deadline:
+                raise SiteFailure("hang", f"it passed the deadline of {deadline:g} s, and was stopped")
+
+    def _take(self) -> _Worker:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the run is shutting down")
+            while self._idle:
+                worker = self._idle.pop()
+                if not worker.connection.poll():  # an idle worker has nothing to say, unless it died
+                    return worker
+                worker.connection.close()
+            if self._nursery.poll() is not None:
+                self._control.close()
+                self._start_nursery()
+            ours, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(self._control, [b"+"], [theirs.fileno()])
+            connection = Connection(ours.detach())
+            try:
+                return _Worker(json.loads(connection.recv_bytes())["pid"], connection)
+            except (EOFError, ConnectionError):
+                raise RuntimeError("a site's worker process did not start; its own error is above") from None
+
+    def _start_nursery(self) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps the user's folder, with its own models/ and tasks/, off the path.
+            self._nursery = subprocess.Popen(
+                [sys.executable, "-P", "-m", "jepaflow.flows.runtime.worker", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            )
+
+    def _stop_nursery(self) -> None:
+        self._control.close()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._nursery.pid, signal.SIGKILL)
+        self._nursery.wait()

@@ -1,0 +1,20 @@
+"""What the coordinator needs of whatever runs the sites' work."""
+
+from typing import Protocol, TypeVar
+
+from jepaflow.configs.section import Value
+
+Reply = TypeVar("Reply", bound=Value)
+
+
+class SiteFailure(Exception):
+    """A site's work ended without a reply. `reason` is `crash`, `hang` or `error`."""
+
+    def __init__(self, reason: str, evidence: str) -> None:
+        super().__init__(evidence)
+        self.reason, self.evidence = reason, evidence
+
+
+class Placement(Protocol):
+    def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None) -> Reply:
+        """Run a job at a site, and stop it if it passes `deadline` seconds or shows no sign of life."""

@@ -1,0 +1,3 @@
+"""Site faults that `inject` can name."""
+
+SITE_FAULTS: dict[str, str] = {}

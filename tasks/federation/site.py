@@ -1,0 +1,118 @@
+"""A site's round: a function of the weights, its data and private state, the config, the seed, the site and the round."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from jepaflow.configs.workspace import RunFolder
+from jepaflow.models.batch import Batch
+from jepaflow.models.objectives.base import Objective, Role
+from jepaflow.models.seeding import seed_for
+from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.federation.messages import SiteReply, SiteRequest, Verdict
+from jepaflow.tasks.federation.run import Run, load_run
+from jepaflow.tasks.federation.update import Claim, Tensors, Update, having, joined, pack, within
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.training.device import autocast
+from jepaflow.tasks.training.loop import Training
+from jepaflow.tasks.training.optimizers import build_optimizer
+from jepaflow.tasks.training.order import SampleOrder
+from jepaflow.tasks.training.proximal import Proximal
+from jepaflow.tasks.training.recorded import Recorded, train_recorded
+from jepaflow.tasks.training.rehearsal import TRAINING_FAULTS
+from jepaflow.tasks.training.schedule import learning_rate
+
+Heartbeat = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class LocalResult:
+    """`kept` is the private state, but for compression's residual, which is as the round found it."""
+
+    update: Update
+    kept: Tensors
+    residual: Tensors
+    recorded: Recorded
+
+
+def train_site(request: SiteRequest, heartbeat: Heartbeat) -> SiteReply:
+    began = time.monotonic()
+    folder = RunFolder(Path(request.run_folder))
+    run = load_run(folder)
+    result = train_locally(run, request, heartbeat)
+    trace = folder.trace(request.site, request.round)
+    trace.parent.mkdir(parents=True, exist_ok=True)
+    result.recorded.trace.save(trace)
+    reply = SiteReply(site=request.site, attempt=request.attempt, metrics=result.recorded.metrics)
+    if result.recorded.error:
+        return reply.model_copy(update={"failure": Verdict(reason="error", evidence=result.recorded.error)})
+
+    claim = Claim(
+        run=folder.id,
+        site=request.site,
+        round=request.round,
+        attempt=request.attempt,
+        base=request.weights,
+        samples=run.data.sites[request.site].train.count,
+    )
+    sent, residual = pack(result.update, result.residual, run.config.federation)
+    layout = run.config.sharding
+    # A compressed update is a few large tensors; cut into equal shards, its parity is no larger than one of them.
+    compressed = run.config.federation.compression != "none"
+    sent_layout = layout.model_copy(update={"strategy": "tensor_parallel"}) if compressed else layout
+    update = Store(str(folder.store)).put(sent, sent_layout, claim.metadata())
+    state = Store(str(folder.site_store(request.site))).put(result.kept | joined(residual=residual), layout)
+    return reply.model_copy(update={"update": update, "state": state, "seconds": time.monotonic() - began})
+
+
+def train_locally(run: Run, request: SiteRequest, heartbeat: Heartbeat) -> LocalResult:
+    """Train without storing anything, as the audit's replay does too."""
+    folder, config, site = RunFolder(Path(request.run_folder)), run.config, run.data.sites[request.site]
+    torch.set_num_threads(run.environment.threads)
+    torch.manual_seed(seed_for(config.seed, "dropout", request.site, request.round))
+    weights = Store(str(folder.store)).get(request.weights).tensors
+    state = Store(str(folder.site_store(request.site))).get(request.state).tensors if request.state else {}
+
+    objective = run.untrained()
+    objective.load_state_dict({**weights, **within(state, "local")})
+    samples = Samples(site.train)
+    training = _assemble(run, request, objective, samples, heartbeat)
+    training.optimizer.load_state(within(state, "optimizer"))
+    faults = [
+        injection
+        for injection in config.inject
+        if injection.fault in TRAINING_FAULTS and injection.strikes(request.site, site.name, request.round)
+    ]
+    steps = range((request.round - 1) * run.local_steps, request.round * run.local_steps)
+    recorded = train_recorded(training, steps, config, faults, samples, Samples(site.holdout))
+
+    trained, roles = objective.weights(), objective.roles()
+    local = {name: trained[name] for name in having(roles, Role.LOCAL)}
+    kept = joined(optimizer=training.optimizer.state(), local=local)
+    return LocalResult(Update.between(weights, trained, roles), kept, within(state, "residual"), recorded)
+
+
+def _assemble(run: Run, request: SiteRequest, objective: Objective, samples: Samples, heartbeat: Heartbeat) -> Training:
+    config, device = run.config, torch.device(run.environment.device)
+    objective.to(device)
+    order = SampleOrder(len(samples), config.train.batch_size, seed_for(config.seed, "order", request.site))
+
+    def batch(step: int) -> Batch:
+        heartbeat()
+        return samples.batch(order.rows(step)).to(device)
+
+    total_steps = config.federation.rounds * run.local_steps
+    return Training(
+        objective=objective,
+        optimizer=build_optimizer(objective, config.train),
+        batch=batch,
+        learning_rate=functools.partial(learning_rate, config.train, total_steps=total_steps),
+        total_steps=total_steps,
+        generator=torch.Generator().manual_seed(seed_for(config.seed, "views", request.site, request.round)),
+        precision=autocast(run.environment.precision, device),
+        add_penalty_gradients=Proximal(objective, config.federation.proximal) if config.federation.proximal else None,
+    )

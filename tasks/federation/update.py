@@ -1,0 +1,81 @@
+"""An update: deltas of the weights (compressed, if so configured) and values of the buffers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from jepaflow.configs.federation import FederationConfig
+from jepaflow.configs.section import Value
+from jepaflow.models.objectives.base import Role
+from jepaflow.tasks.federation.compression import compress, decompress
+
+Tensors = dict[str, Tensor]
+
+
+class Claim(Value):
+    """What a site says of its update, in the manifest, where the update's hash covers it."""
+
+    run: str
+    site: int
+    round: int
+    attempt: int
+    base: str
+    samples: int
+
+    def metadata(self) -> dict[str, str]:
+        return {key: str(value) for key, value in self}
+
+
+@dataclass(frozen=True)
+class Update:
+    deltas: Tensors
+    buffers: Tensors
+
+    @classmethod
+    def between(cls, before: Mapping[str, Tensor], after: Mapping[str, Tensor], roles: Mapping[str, Role]) -> "Update":
+        return cls(
+            {name: after[name] - before[name] for name in having(roles, Role.TRAINABLE, Role.EMA)},
+            {name: after[name] for name in having(roles, Role.BUFFER)},
+        )
+
+    def applied_to(self, weights: Mapping[str, Tensor]) -> Tensors:
+        return {**weights, **{name: weights[name] + delta for name, delta in self.deltas.items()}, **self.buffers}
+
+
+def having(roles: Mapping[str, Role], *wanted: Role) -> list[str]:
+    return sorted(name for name, role in roles.items() if role in wanted)
+
+
+def within(tensors: Mapping[str, Tensor], part: str) -> Tensors:
+    return {name.removeprefix(f"{part}."): value for name, value in tensors.items() if name.startswith(f"{part}.")}
+
+
+def joined(**parts: Mapping[str, Tensor]) -> Tensors:
+    return {f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
+
+
+def pack(update: Update, residual: Mapping[str, Tensor], config: FederationConfig) -> tuple[Tensors, Tensors]:
+    """The tensors to send, and what compression left out, for the site to add next time."""
+    payload, residual = compress(update.deltas, residual, config)
+    return joined(delta=payload, buffer=update.buffers), dict(residual)
+
+
+def unpack(
+    sent: Mapping[str, Tensor], weights: Mapping[str, Tensor], roles: Mapping[str, Role], config: FederationConfig
+) -> Update:
+    """Raises ValueError unless what was sent has exactly the model's names, shapes and dtypes."""
+    payload, buffers = within(sent, "delta"), within(sent, "buffer")
+    if len(payload) + len(buffers) != len(sent):
+        raise ValueError("it holds tensors that are neither deltas nor buffers")
+    moving = having(roles, Role.TRAINABLE, Role.EMA)
+    deltas = decompress(payload, {name: torch.Size(weights[name].shape) for name in moving}, config)
+    for found, expected in ((deltas, moving), (buffers, having(roles, Role.BUFFER))):
+        if odd := sorted(set(found) ^ set(expected)):
+            raise ValueError(f"{odd[0]} is {'not in the model' if odd[0] in found else 'missing'}")
+        for name in expected:
+            sent_form, model_form = ((tensor.dtype, tuple(tensor.shape)) for tensor in (found[name], weights[name]))
+            if sent_form != model_form:
+                raise ValueError(f"{name} is {sent_form}, where the model's is {model_form}")
+    return Update({name: deltas[name] for name in moving}, buffers)

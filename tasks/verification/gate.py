@@ -1,0 +1,123 @@
+"""Did the encoder measurably learn? A pure function of weights, held-out results and findings."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from jepaflow.configs.section import Value
+from jepaflow.tasks.faults.finding import Finding
+from jepaflow.tasks.verification.evaluation import Evaluation
+from jepaflow.tasks.verification.held_out import MATCHING
+from jepaflow.tasks.verification.scores import Gain, paired_gain
+
+Result = Literal["pass", "fail", "inconclusive", "skipped"]
+
+# Untrained and healthy encoders spread by tenths of their features' length; collapsed ones by thousandths.
+LEAST_SPREAD = 0.02
+# Training concentrates features, so RankMe may well fall below the untrained encoder's, but not to a tenth of it.
+LEAST_RANK_SHARE = 0.1
+LEAST_RANK = 1.5
+# Under these, a bootstrap's interval cannot be relied on.
+FEWEST_SAMPLES = 30
+FEWEST_GROUPS = 4
+# With enough samples any difference is significant. A gain must also remove this share of the twin's error.
+LEAST_ERROR_REMOVED = 0.02
+
+
+class Check(Value):
+    name: str
+    result: Result
+    value: float | None
+    threshold: float | None
+    reason: str
+
+
+class Verification(Value):
+    passed: bool = False
+    checks: tuple[Check, ...] = ()
+    loss: float | None = None
+    cosine_similarity: float | None = None
+    embedding_energy: float | None = None
+    alignment_score: float | None = None
+    gain: Gain | None = None
+
+
+def verify(
+    weights: Mapping[str, Tensor],
+    trained: Evaluation,
+    untrained: Evaluation,
+    probe_gain: Gain | None,
+    findings: Sequence[Finding],
+    alignment_threshold: float,
+) -> Verification:
+    held_out = trained.held_out
+    gain = probe_gain or paired_gain(MATCHING, True, trained.matching, untrained.matching)
+    least_rank = max(LEAST_RANK, LEAST_RANK_SHARE * untrained.spectral.rankme)
+    measured = [
+        ("alignment", held_out.cosine_similarity, alignment_threshold, "The cosine of prediction and target"),
+        ("feature_spread", trained.spectral.spread, LEAST_SPREAD, "The embeddings' spread between samples"),
+        ("target_spread", held_out.target_spread, LEAST_SPREAD, "The targets' spread between samples"),
+        ("rankme", trained.spectral.rankme, least_rank, "The embeddings' effective rank"),
+    ]
+    checks = (
+        _finite(weights),
+        _no_critical(findings),
+        *(_at_least(*check, samples=held_out.samples) for check in measured),
+        gain_check(gain),
+    )
+    return Verification(
+        passed=all(check.result == "pass" for check in checks),
+        checks=checks,
+        gain=gain,
+        **held_out.model_dump(include={"loss", "cosine_similarity", "embedding_energy", "alignment_score"}),
+    )
+
+
+def gain_check(gain: Gain, name: str = "gain_over_untrained", rival: str = "untrained") -> Check:
+    least = LEAST_ERROR_REMOVED * (1 - gain.theirs if gain.higher_is_better else gain.theirs)
+    low, high = gain.interval
+    found = f"{gain.metric}: {gain.ours:.3f} against {gain.theirs:.3f} {rival} (gain {low:+.3f} to {high:+.3f}, 95%)."
+    result: Result
+    if gain.samples < FEWEST_SAMPLES or gain.groups < FEWEST_GROUPS:
+        result = "inconclusive"
+        reason = (
+            f"Too little held-out data to tell: {gain.samples} samples in {gain.groups} groups, where "
+            f"{FEWEST_SAMPLES} in {FEWEST_GROUPS} are needed. Add data, or raise data.holdout."
+        )
+    elif not gain.gain > least:
+        result, reason = "fail", f"No real gain. {found}"
+    elif low > 0:
+        result, reason = "pass", found
+    else:
+        # The interval narrows with the root of the number of groups.
+        needed = math.ceil(gain.groups * ((gain.gain - low) / gain.gain) ** 2) + 1
+        result = "inconclusive"
+        reason = (
+            f"Too little held-out data to tell. {found} A gain of this size takes about {needed} groups to show, and "
+            f"there are {gain.groups}. Add data, raise data.holdout, or train for longer."
+        )
+    return Check(name=name, result=result, value=gain.gain, threshold=least, reason=reason)
+
+
+def _at_least(name: str, value: float, threshold: float, subject: str, samples: int) -> Check:
+    if samples < FEWEST_SAMPLES:
+        reason = f"{samples} held-out samples are too few to measure it; {FEWEST_SAMPLES} are needed."
+        return Check(name=name, result="inconclusive", value=value, threshold=threshold, reason=reason)
+    reason = f"{subject} is {value:.3g}, and must reach {threshold:.3g}."
+    result: Result = "pass" if value >= threshold else "fail"
+    return Check(name=name, result=result, value=value, threshold=threshold, reason=reason)
+
+
+def _finite(weights: Mapping[str, Tensor]) -> Check:
+    bad = [name for name, tensor in weights.items() if not tensor.isfinite().all()]
+    reason = f"{bad[0]} holds NaN or Inf." if bad else "Every weight is finite."
+    return Check(name="finite_weights", result="fail" if bad else "pass", value=len(bad), threshold=0, reason=reason)
+
+
+def _no_critical(findings: Sequence[Finding]) -> Check:
+    causes = [finding.cause for finding in findings if finding.severity == "critical"]
+    reason = f"Training went wrong: {', '.join(causes)}." if causes else "No finding is critical."
+    result: Result = "fail" if causes else "pass"
+    return Check(name="no_critical_finding", result=result, value=len(causes), threshold=0, reason=reason)
