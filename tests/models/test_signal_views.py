@@ -14,8 +14,9 @@ def seeded():
     return torch.Generator().manual_seed(0)
 
 
-def beats(count, hertz=1.5):
-    return torch.sin(2 * math.pi * hertz * torch.arange(8 * RATE) / RATE).expand(count, 2, -1)
+def beats(count):
+    """1.5 Hz with a crest at both ends, so that a mirror continues it."""
+    return torch.cos(2 * math.pi * 1.5 * torch.arange(8 * RATE + 1) / RATE).expand(count, 2, -1)
 
 
 def peak_hertz(signals):
@@ -33,8 +34,7 @@ def test_both_signals_of_a_window_take_its_speed():
     speed = draw_speeds(200, config, seeded())
     assert (speed.log().min().item(), speed.log().max().item()) == pytest.approx((-0.4, 0.4), abs=0.02)
     view = signal_view(beats(200), speed, config, RATE, seeded(), aligned=False)
-    crossings = (view > 0).diff().sum(-1)
-    torch.testing.assert_close(crossings.float(), (2 * 1.5 * 8 * speed).expand(-1, 2), atol=2, rtol=0)
+    torch.testing.assert_close(peak_hertz(view), (1.5 * speed).expand(-1, 2), atol=0.02, rtol=0)
 
 
 def test_an_echo_changes_the_wave_but_not_its_rate_or_power():
