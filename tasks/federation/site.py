@@ -14,8 +14,9 @@ from jepaflow.models.objectives.base import Objective, Role
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.messages import SiteReply, SiteRequest, Verdict
+from jepaflow.tasks.federation.rehearsal import claimed_samples, corrupt, distorted, failing, repeated, striking
 from jepaflow.tasks.federation.run import Run, load_run
-from jepaflow.tasks.federation.update import Claim, Tensors, Update, having, joined, pack, within
+from jepaflow.tasks.federation.update import Claim, Tensors, Update, having, joined, pack, sent_layout, within
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training
@@ -43,7 +44,8 @@ def train_site(request: SiteRequest, heartbeat: Heartbeat) -> SiteReply:
     began = time.monotonic()
     folder = RunFolder(Path(request.run_folder))
     run = load_run(folder)
-    result = train_locally(run, request, heartbeat)
+    faults = striking(run, request.site, request.round)
+    result = train_locally(run, request, failing(heartbeat, faults, request.attempt, run.local_steps))
     trace = folder.trace(request.site, request.round)
     trace.parent.mkdir(parents=True, exist_ok=True)
     result.recorded.trace.save(trace)
@@ -57,15 +59,13 @@ def train_site(request: SiteRequest, heartbeat: Heartbeat) -> SiteReply:
         round=request.round,
         attempt=request.attempt,
         base=request.weights,
-        samples=run.data.sites[request.site].train.count,
+        samples=claimed_samples(run.data.sites[request.site].train.count, faults),
     )
-    sent, residual = pack(result.update, result.residual, run.config.federation)
-    layout = run.config.sharding
-    # A compressed update is a few large tensors; cut into equal shards, its parity is no larger than one of them.
-    compressed = run.config.federation.compression != "none"
-    sent_layout = layout.model_copy(update={"strategy": "tensor_parallel"}) if compressed else layout
-    update = Store(str(folder.store)).put(sent, sent_layout, claim.metadata())
-    state = Store(str(folder.site_store(request.site))).put(result.kept | joined(residual=residual), layout)
+    config, store = run.config, Store(str(folder.store))
+    sent, residual = pack(distorted(result.update, faults, config.seed, request), result.residual, config.federation)
+    update = store.put(repeated(sent, faults, store, request), sent_layout(config), claim.metadata())
+    corrupt(store, update, faults)
+    state = Store(str(folder.site_store(request.site))).put(result.kept | joined(residual=residual), config.sharding)
     return reply.model_copy(update={"update": update, "state": state, "seconds": time.monotonic() - began})
 
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from jepaflow.configs.federation import FederationConfig
+from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
+from jepaflow.configs.sharding import ShardingConfig
 from jepaflow.models.objectives.base import Role
 from jepaflow.tasks.federation.compression import compress, decompress
 
@@ -60,6 +62,12 @@ def pack(update: Update, residual: Mapping[str, Tensor], config: FederationConfi
     """The tensors to send, and what compression left out, for the site to add next time."""
     payload, residual = compress(update.deltas, residual, config)
     return joined(delta=payload, buffer=update.buffers), dict(residual)
+
+
+def sent_layout(config: Config) -> ShardingConfig:
+    """A compressed update is a few large tensors; cut into equal shards, its parity is no larger than one of them."""
+    compressed = config.federation.compression != "none"
+    return config.sharding.model_copy(update={"strategy": "tensor_parallel"}) if compressed else config.sharding
 
 
 def unpack(
