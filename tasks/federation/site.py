@@ -1,4 +1,4 @@
-"""A site's round: a function of the weights, its data and private state, the config, the seed, the site and the round."""
+"""A site's round: a function of the weights, its data and private state, the config, seed, site and round."""
 
 import functools
 import time
