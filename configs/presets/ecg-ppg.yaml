@@ -21,5 +21,5 @@ model:
   ema: [0.996, 0.9999]
   ema_ramp: 0.3
   ema_steps: 25000
-train: {steps: 2000, batch_size: 32, lr: 4.0e-3, weight_decay: 0.5}
+train: {steps: 1600, batch_size: 32, lr: 4.0e-3, weight_decay: 0.5}
 federation: {rounds: 20}

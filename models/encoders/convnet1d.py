@@ -30,11 +30,16 @@ class ConvNet1d(Encoder):
         # A signal goes through as an image one row high, since only 2-D kernels have the faster channels_last layout.
         self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.width, self.tokens = before, math.ceil(spec.size[0] / self.stride)
+        # Every token also gets a summary of the whole window. Without a layer after the average, an embedding is a
+        # plain sum of local features, and a linear probe of the heart rate errs by a quarter more.
+        norm = nn.BatchNorm1d(before) if config.norm == "batch" else nn.LayerNorm(before)
+        self.summary = nn.Sequential(nn.Linear(before, before, bias=False), norm, nn.ReLU(True))
 
     def forward(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
         """With `visible` [B, K], every sample nearer to another token is zeroed, and K tokens come back."""
         if visible is None:
-            return map_to_tokens(self.layers(x[:, :, None]))
+            tokens = map_to_tokens(self.layers(x[:, :, None]))
+            return tokens + self.summary(tokens.mean(1))[:, None]
         nearest = (torch.arange(x.shape[-1], device=x.device) + self.stride // 2) // self.stride
         seen = x.new_zeros(len(x), self.tokens).scatter_(1, visible, 1.0)[:, nearest.clamp(max=self.tokens - 1)]
         return take(self(x * seen[:, None]), visible)

@@ -36,7 +36,7 @@ class LaggedJepa(CrossJepa):
         self.masks = self.build_masks()
         self.within_ecg = self.build_predictor()
         self.lag = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
-        # What lies Δt after the last tokens is outside the window, so they are not asked for.
+        # What lies Δt after the last tokens is outside the window, so those of the last 500 ms are not asked for.
         beyond = math.ceil(self.pair.tokens * LONGEST_LAG_MS / 1000 / self.seconds)
         self.asked = slice(max(1, self.pair.tokens - beyond))
 
