@@ -1,0 +1,67 @@
+"""What healthy runs do that looks like a fault."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from jepaflow.models.batch import Batch
+from jepaflow.models.objectives.base import Objective, Outcome
+from jepaflow.tasks.training.loop import Training
+from jepaflow.tasks.training.mistakes.scene import is_trained, weight_layers
+from jepaflow.tasks.training.optimizers import Optimizer
+
+# Those that are config alone. An EMA target that follows closely makes I-JEPA's loss rise as its features spread out.
+DISTRACTIONS = {
+    "none": {},
+    "gradient_spike": {},
+    "small_first_layer": {},
+    "frozen_layer": {},
+    "accumulation": {},
+    "ends_at_zero": {"train.final_lr_ratio": 0.0},
+    "rising_loss": {"model.ema": [0.9, 1.0]},
+}
+SPIKE, SMALL, ACCUMULATED = 10.0, 0.01, 4
+
+
+def prepare_network(distraction: str, objective: Objective) -> None:
+    first = next(layer for layer in weight_layers(objective) if is_trained(layer))
+    if distraction == "frozen_layer":
+        first.requires_grad_(False)
+    elif distraction == "small_first_layer":
+        for parameter in first.parameters():
+            parameter.detach().mul_(SMALL)
+
+
+class _Accumulating(Optimizer):
+    calls = 0
+
+    def step(self, backward: Callable[[], Outcome], lr: float) -> Outcome:
+        self.calls += 1
+        outcome = backward()
+        if self.calls % ACCUMULATED == 0:
+            for group in self.inner.param_groups:
+                group["lr"] = lr
+            for parameter in self.parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad /= ACCUMULATED
+            self.inner.step()
+            self.inner.zero_grad()
+        return outcome
+
+
+def distracted(distraction: str, training: Training, seed: int) -> Training:
+    if distraction == "accumulation":
+        return replace(training, optimizer=_Accumulating(training.objective, training.optimizer.inner, None))
+    if distraction != "gradient_spike":
+        return training
+    spike_at = training.total_steps // 5 + seed % (training.total_steps // 2)
+
+    def batch(step: int) -> Batch:
+        """One batch is overexposed, and its labels are out of step."""
+        usual = training.batch(step)
+        return (
+            replace(usual, tensors={"x": usual.x * SPIKE, "y": usual.tensors["y"].roll(1)})
+            if step == spike_at
+            else usual
+        )
+
+    return replace(training, batch=batch)

@@ -1,0 +1,105 @@
+"""A trace, read the way the rules ask about it."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+import numpy as np
+
+from jepaflow.tasks.faults.trace import Break, Layer, Snapshot, Trace
+
+# Under this many steps only mechanical faults can be told; a slow start looks like any other.
+FEWEST_STEPS = 40
+# A loss that fell by less than this share of where it began has stalled.
+STALLED = 0.1
+
+
+class History:
+    """The steps and snapshots from before the loss stopped being finite for good."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        ended_broken = bool(trace.breaks and trace.points and trace.points[-1].non_finite)
+        self.fatal: Break | None = trace.breaks[-1] if ended_broken else None
+        last = self.fatal.step if self.fatal else math.inf
+        self.points = [point for point in trace.points if point.step < last and math.isfinite(point.loss)]
+        self.snapshots = [snapshot for snapshot in trace.snapshots if snapshot.step < last and _sound(snapshot)]
+        self.steps = np.array([point.step for point in self.points], dtype=int)
+        self.weights = np.array([max(1, point.steps) for point in self.points], dtype=int)
+        self.losses = np.array([point.loss for point in self.points])
+        self.rates = np.array([point.lr for point in self.points])
+        self.length = int(self.weights.sum())
+
+    @property
+    def finished(self) -> bool:
+        planned = self.trace.planned_steps
+        return bool(self.points) and planned is not None and self.steps[-1] + self.weights[-1] >= planned
+
+    @cached_property
+    def first_loss(self) -> float:
+        return median(self.losses[:5])
+
+    @cached_property
+    def last_loss(self) -> float:
+        return median(self.losses[-max(3, min(50, len(self.losses) // 8)) :])
+
+    @property
+    def progress(self) -> float:
+        """How far the loss fell, as a share of where it began."""
+        return fall(self.first_loss, self.last_loss)
+
+    def loss_near(self, step: int, reach: int = 10) -> float:
+        """The loss's level over the points that lead up to this step."""
+        end = max(1, int(np.searchsorted(self.steps, step, side="right")))
+        return median(self.losses[max(0, end - reach) : end])
+
+    def lasting(self, holds: Callable[[Snapshot], bool | None], fewest: int = 2) -> list[Snapshot]:
+        """The unbroken run of snapshots, up to the last, of which this holds. None passes over a snapshot."""
+        run: list[Snapshot] = []
+        for snapshot in reversed(self.snapshots):
+            verdict = holds(snapshot)
+            if verdict is not None and not verdict:
+                break
+            if verdict:
+                run.append(snapshot)
+        return run[::-1] if len(run) >= fewest else []
+
+
+def _sound(snapshot: Snapshot) -> bool:
+    return not any(layer.nans or layer.infs for layer in snapshot.layers.values())
+
+
+def median(values: Iterable[float | None]) -> float:
+    """The lower median of what was measured; NaN, of which no comparison holds, if nothing was."""
+    known = sorted(value for value in values if value is not None and not math.isnan(value))
+    return float(known[(len(known) - 1) // 2]) if known else math.nan
+
+
+def fall(before: float, after: float) -> float:
+    return (before - after) / abs(before) if before else math.copysign(math.inf, -after) if after else 0.0
+
+
+def learning_matrices(snapshot: Snapshot) -> dict[str, Layer]:
+    """The weight matrices that have a gradient and an optimizer, in the order in which they ran."""
+    found = {
+        name: layer
+        for name, layer in snapshot.layers.items()
+        if layer.optimised and layer.grad_norm is not None and layer.norm > 0
+    }
+    matrices = {name: layer for name, layer in found.items() if layer.matrix} or found
+    if any(layer.order is not None for layer in matrices.values()):
+        ran = {name: layer for name, layer in matrices.items() if layer.order is not None}
+        return dict(sorted(ran.items(), key=lambda item: item[1].order or 0))
+    return matrices
+
+
+def stride(snapshot: Snapshot) -> float:
+    """The share of its own size by which the typical weight matrix moved in one step."""
+    return (
+        median(layer.update_ratio for layer in learning_matrices(snapshot).values()) if snapshot.updates else math.nan
+    )
+
+
+def listed(names: Iterable[str]) -> str:
+    first, *others = names
+    return f"{first} and {len(others)} more" if others else first

@@ -1,0 +1,89 @@
+"""Which layers run, in what order, and which of their units never fire."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.hooks import RemovableHandle
+
+# A live unit that fires on one sample in five is silent on 32 of them less than once in a thousand.
+FEWEST_SAMPLES = 32
+MOST_SAMPLES = 64
+CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _NormBase, nn.GroupNorm)
+CHANNELS_LAST = (nn.Linear, nn.LayerNorm)
+
+
+class Activity:
+    """Listens through torch's global hook, so that the model can be copied and pickled while it is watched."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._known = {id(module) for module in modules}
+        self._hook: RemovableHandle | None = None
+        self._order: dict[nn.Module, int] = {}
+        self._peaks: dict[nn.Module, tuple[Tensor, int]] = {}
+        self._rectified: set[nn.Module] = set()
+        self._latest: tuple[nn.Module, Tensor] | None = None
+
+    def listen(self) -> None:
+        self._order = {}
+        self._hook = self._hook or register_module_forward_hook(self._ran)
+
+    def stop(self) -> None:
+        if self._hook:
+            self._hook.remove()
+        self._hook = self._latest = None
+
+    def _ran(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if torch.compiler.is_compiling() or id(module) not in self._known:
+            return
+        learning = torch.is_grad_enabled()
+        if learning or module.training:
+            self._order.setdefault(module, len(self._order))
+        if not learning or not is_plain(output):
+            return
+        if isinstance(module, nn.ReLU | nn.ReLU6):
+            if self._latest and inputs and inputs[0] is self._latest[1]:
+                self._rectified.add(self._latest[0])
+        elif isinstance(module, CHANNELS_FIRST + CHANNELS_LAST) and output.ndim > 1 and output.numel():
+            self._latest = module, output
+            units = output.detach()[:MOST_SAMPLES]
+            units = units.movedim(1, -1) if isinstance(module, CHANNELS_FIRST) else units
+            peak, samples = units.amax(tuple(range(units.ndim - 1))), len(units)
+            if module in self._peaks and self._peaks[module][0].shape == peak.shape:
+                peak, samples = peak.maximum(self._peaks[module][0]), samples + self._peaks[module][1]
+            self._peaks[module] = peak, samples
+
+    def order(self, module: nn.Module) -> int | None:
+        return self._order.get(module)
+
+    def dead_shares(self) -> dict[nn.Module, float]:
+        """For each layer that has seen enough samples, the share of its units that were never above zero.
+
+        Where no ReLU module follows, a unit must also have no gradient at all: that finds `F.relu`, and spares `tanh`.
+        """
+        shares = {}
+        for module, (peak, samples) in list(self._peaks.items()):
+            if samples < FEWEST_SAMPLES:
+                continue
+            del self._peaks[module]
+            silent = peak <= 0
+            if module not in self._rectified and silent.any():
+                weight = module._parameters.get("weight")
+                if weight is None or weight.grad is None or len(weight) != len(silent):
+                    continue
+                silent &= ~weight.grad.reshape(len(silent), -1).any(1)
+            shares[module] = int(silent.sum()) / len(silent)
+        return shares
+
+
+def is_plain(value: Any) -> bool:
+    """A dense floating-point tensor with values of its own, which one inside `torch.func.vmap` is not."""
+    return (
+        isinstance(value, Tensor)
+        and value.is_floating_point()
+        and value.layout == torch.strided
+        and not value.is_nested
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )

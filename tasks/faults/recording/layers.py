@@ -1,0 +1,94 @@
+"""Each parameter's weights, gradient and update at one step."""
+
+import math
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from jepaflow.tasks.faults.recording.activity import Activity
+from jepaflow.tasks.faults.trace import Layer
+
+# An update is measured on evenly spaced rows that hold about this many weights, so that no model is copied whole.
+SAMPLED_WEIGHTS = 8192
+
+
+def _real(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor.float()
+
+
+def _rows(parameter: Tensor) -> Tensor:
+    stride = parameter.numel() // SAMPLED_WEIGHTS
+    return _real(parameter.detach()[::stride] if stride > 1 else parameter)
+
+
+def _floats(scalars: list[Tensor]) -> list[float]:
+    """One transfer from the device, not one for each number."""
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
+
+
+def _norms(tensors: list[Tensor]) -> list[float]:
+    return _floats(list(torch._foreach_norm(tensors))) if tensors else []
+
+
+class LayerProbe:
+    """Made before a step; `read_gradients` follows the backward pass, and `layers` the update."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._parameters: dict[str, Tensor] = {}
+        self._owners: dict[str, nn.Module] = {}
+        seen = set()
+        for path, module in modules.items():
+            for key, parameter in module._parameters.items():
+                if parameter is not None and id(parameter) not in seen and not is_lazy(parameter) and parameter.numel():
+                    name = f"{path}.{key}" if path else key
+                    self._parameters[name], self._owners[name] = parameter, module
+                    seen.add(id(parameter))
+        self._before = [_rows(parameter).clone() for parameter in self._parameters.values()]
+        self._grad_norms: dict[str, float] = {}
+        self._dead: dict[nn.Module, float] = {}
+        self.has_gradients = False
+
+    def read_gradients(self, activity: Activity) -> None:
+        gradients = {name: _real(p.grad) for name, p in self._parameters.items() if p.grad is not None}
+        self._grad_norms = dict(zip(gradients, _norms(list(gradients.values())), strict=True))
+        self._dead = activity.dead_shares()
+        self.has_gradients = True
+
+    def layers(self, activity: Activity, optimised: Collection[int], updates: int) -> dict[str, Layer]:
+        after = [_rows(parameter) for parameter in self._parameters.values()]
+        moves = _norms([now - then.to(now.device) for now, then in zip(after, self._before, strict=True)])
+        weights = [_in_memory_order(_real(parameter)) for parameter in self._parameters.values()]
+        summaries = _floats([value for weight in weights for value in (weight.sum(), *weight.aminmax())])
+        measured = zip(self._parameters.items(), weights, _norms(weights), moves, _norms(self._before), strict=True)
+        layers = {}
+        for index, ((name, parameter), weight, norm, move, before) in enumerate(measured):
+            total, lowest, highest = summaries[3 * index : 3 * index + 3]
+            size, owner, finite = weight.numel(), self._owners[name], math.isfinite(norm)
+            mean = total / size
+            layers[name] = Layer(
+                size=size,
+                matrix=parameter.ndim > 1,
+                trainable=parameter.requires_grad,
+                optimised=id(parameter) in optimised,
+                order=activity.order(owner),
+                grad_norm=self._grad_norms.get(name),
+                update_ratio=move / before / max(1, updates) if before else None,
+                dead=self._dead.get(owner) if name.endswith("weight") else None,
+                norm=norm,
+                mean=mean,
+                std=math.sqrt(max(0.0, norm * norm / size - mean * mean)) if finite else math.nan,
+                min=lowest,
+                max=highest,
+                nans=0 if finite else int(weight.isnan().sum()),
+                infs=0 if finite else int(weight.isinf().sum()),
+            )
+        return layers
+
+
+def _in_memory_order(weight: Tensor) -> Tensor:
+    """Reductions copy a channels_last kernel first, unless they are shown it as it lies."""
+    return weight.permute(0, 2, 3, 1) if weight.ndim == 4 and not weight.is_contiguous() else weight

@@ -1,0 +1,33 @@
+"""An exception ended the step."""
+
+from collections.abc import Iterator
+
+from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.history import History
+
+_IN_PLACE = Fix(
+    text="Make the operation out of place (`x = x + y`, `inplace=False`); torch.autograd.set_detect_anomaly(True) finds it."
+)
+_DETACHED = Fix(text="Keep the loss attached to the model: look for .detach(), .item(), .numpy() and no_grad.")
+# Autograd's own words for each bug.
+KNOWN = {
+    "modified by an inplace operation": ("inplace_operation", _IN_PLACE),
+    "in-place operation": ("inplace_operation", _IN_PLACE),
+    "modified inplace": ("inplace_operation", _IN_PLACE),
+    "does not require grad and does not have a grad_fn": ("detached_graph", _DETACHED),
+}
+
+
+def crash(history: History) -> Iterator[Finding]:
+    if (crashed := history.trace.crash) is None:
+        return
+    unknown = None, Fix(text="The exception is all that is known; start from it.")
+    kind, fix = next((known for words, known in KNOWN.items() if words in crashed.message), unknown)
+    yield Finding(
+        cause="code_bug" if kind else "crash",
+        kind=kind,
+        severity="critical",
+        step=crashed.step,
+        evidence=f"The step raised {crashed.message.split(' Hint: ')[0].rstrip('.')}.",
+        fix=fix,
+    )

@@ -1,0 +1,48 @@
+"""Calls that the loop left out: `zero_grad` and `step`."""
+
+import itertools
+from collections.abc import Iterator
+
+from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.history import FEWEST_STEPS, History
+
+FEWEST_STALE = 3
+# A GradScaler throws away one gradient for each halving of its scale, which starts at 2¹⁶.
+MOST_DISCARDED = 16
+# Nobody accumulates gradients for longer.
+LONGEST_ACCUMULATION = 1024
+
+
+def missing_zero_grad(history: History) -> Iterator[Finding]:
+    points = list(itertools.dropwhile(lambda point: not point.stale, history.trace.points))
+    stale = sum(point.stale for point in points)
+    if stale >= FEWEST_STALE:
+        yield Finding(
+            cause="code_bug",
+            kind="missing_zero_grad",
+            severity="warning",
+            step=points[0].step,
+            evidence=f"{stale} of the last {sum(point.updates for point in points)} updates used a gradient that still "
+            "held the previous update's.",
+            fix=Fix(text="Call optimizer.zero_grad() between each optimizer.step() and the next backward pass."),
+        )
+
+
+def missing_step(history: History) -> Iterator[Finding]:
+    points = history.points
+    for idle, stretch in itertools.groupby(points, key=lambda point: not point.updates):
+        run = list(stretch)
+        steps, discarded = sum(point.steps for point in run), sum(point.discarded for point in run)
+        never = len(run) == len(points) and history.finished and steps >= FEWEST_STEPS // 2
+        lost = discarded > MOST_DISCARDED
+        if idle and (lost or never or steps > LONGEST_ACCUMULATION):
+            thrown = f", and {discarded} gradients were cleared unused" if discarded else ""
+            yield Finding(
+                cause="code_bug",
+                kind="missing_step",
+                severity="critical" if lost and run[-1] is points[-1] else "warning",
+                step=run[0].step,
+                evidence=f"The optimizer did not step in {steps} steps{thrown}.",
+                fix=Fix(text="Call optimizer.step() after the backward pass."),
+            )
+            return

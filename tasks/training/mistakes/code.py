@@ -1,0 +1,70 @@
+"""Bugs in the training code. The buggy code really runs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from jepaflow.models.objectives.base import Outcome
+from jepaflow.tasks.training.loop import Training
+from jepaflow.tasks.training.mistakes.scene import Scene, weight_layers
+from jepaflow.tasks.training.optimizers import Optimizer
+
+
+class _WithoutZeroGrad(Optimizer):
+    def step(self, backward: Callable[[], Outcome], lr: float) -> Outcome:
+        for group in self.inner.param_groups:
+            group["lr"] = lr
+        outcome = backward()
+        if self.clip is not None:
+            nn.utils.clip_grad_norm_(self.parameters.values(), self.clip)
+        self.inner.step()
+        return outcome
+
+
+class _WithoutStep(Optimizer):
+    def step(self, backward: Callable[[], Outcome], lr: float) -> Outcome:
+        self.inner.zero_grad()
+        return backward()
+
+
+def _stepped_by(kind: type[Optimizer], training: Training) -> Training:
+    return replace(training, optimizer=kind(training.objective, training.optimizer.inner, training.optimizer.clip))
+
+
+def missing_zero_grad(scene: Scene) -> Training:
+    return _stepped_by(_WithoutZeroGrad, scene.training)
+
+
+def missing_step(scene: Scene) -> Training:
+    return _stepped_by(_WithoutStep, scene.training)
+
+
+def detached_graph(scene: Scene) -> Training:
+    """The encoder's output is detached, so that only what comes after it learns."""
+    for encoder in scene.trained_encoders():
+        encoder.register_forward_hook(lambda _module, _inputs, tokens: tokens.detach())
+    return scene.training
+
+
+def parameters_not_in_optimizer(scene: Scene) -> Training:
+    """The optimizer lacks the share `strength` of the encoder's layers, from the first on."""
+    layers = weight_layers(scene.trained_encoders()[0])
+    forgotten = layers[: math.ceil(min(1.0, scene.strength or 0.5) * len(layers))]
+    left_out = {id(parameter) for layer in forgotten for parameter in layer.parameters()}
+    for group in scene.training.optimizer.inner.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if id(parameter) not in left_out]
+    return scene.training
+
+
+def inplace_operation(scene: Scene) -> Training:
+    """A residual connection written as `+=`, onto a result that the backward pass needs."""
+
+    def gated(_module: nn.Module, _inputs: object, tokens: Tensor) -> Tensor:
+        gate = tokens.sigmoid()
+        gate += tokens
+        return gate
+
+    scene.trained_encoders()[0].register_forward_hook(gated)
+    return scene.training

@@ -1,0 +1,113 @@
+"""A site's round of training, with what the fault rules need written down as it goes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from jepaflow.configs.rehearsal import Injection
+from jepaflow.configs.schema import Config
+from jepaflow.models.objectives.base import Objective, Outcome
+from jepaflow.tasks.faults.recording.recorder import Recorder
+from jepaflow.tasks.faults.recording.representation import mean_cosine
+from jepaflow.tasks.faults.trace import Trace
+from jepaflow.tasks.training import loop
+from jepaflow.tasks.training.held_out import check_split, validate, validation_due
+from jepaflow.tasks.training.loop import Step, Training
+from jepaflow.tasks.training.optimizers import Optimizer
+from jepaflow.tasks.training.rehearsal import rehearse
+from jepaflow.tasks.training.source import SampleSource
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """`metrics` are the round's means. `error` is the exception that ended it, if one did."""
+
+    trace: Trace
+    metrics: dict[str, float]
+    samples: int
+    error: str | None
+
+
+class _BeforeClipping(Optimizer):
+    """Shows the recorder each gradient as the backward pass left it."""
+
+    def __init__(self, optimizer: Optimizer, recorder: Recorder) -> None:
+        self._optimizer, self._recorder = optimizer, recorder
+
+    def step(self, backward: Callable[[], Outcome], lr: float) -> Outcome:
+        def observed() -> Outcome:
+            outcome = backward()
+            self._recorder.read_gradients()
+            return outcome
+
+        self._recorder.lr = lr
+        return self._optimizer.step(observed, lr)
+
+
+def train_recorded(
+    training: Training,
+    steps: range,
+    config: Config,
+    faults: Sequence[Injection],
+    train: SampleSource,
+    holdout: SampleSource,
+) -> Recorded:
+    """Take the steps, suffering `faults`. The round ends early at an exception, or at a loss that is not finite."""
+    schedule, objective = training.learning_rate, training.objective
+    training = rehearse(training, faults, config, train, holdout)
+    recorder = Recorder(objective, training.optimizer.inner, steps.start, _followers(objective))
+    training = replace(training, optimizer=_BeforeClipping(training.optimizer, recorder))
+    curves: dict[str, list[float]] = defaultdict(list)
+    seen: list[tuple[Tensor, Tensor]] = []
+    error = None
+    try:
+        recorder.begin()
+        for step in loop.train(training, steps):
+            seen.append((step.batch.ids, step.batch.groups))
+            if not math.isfinite(_record(step, recorder, curves)):
+                break
+            if validation_due(step.number, training.total_steps) and len(holdout) > 1:
+                recorder.validation(validate(training, holdout, step.batch))
+            if step.number + 1 in steps:
+                recorder.begin()
+    except Exception as raised:
+        error = recorder.crashed(raised)
+    finally:
+        recorder.close()
+    if seen and len(holdout):
+        ids, groups = (torch.cat(column).cpu().numpy() for column in zip(*seen, strict=True))
+        recorder.overlaps += check_split(ids, groups, steps.start, train, holdout)
+    asked = schedule(recorder.step - 1) if seen else 0.0
+    trace = recorder.trace(training.total_steps).model_copy(update={"lr_gain": recorder.lr / asked if asked else 1.0})
+    return Recorded(trace, _means(curves, trace), sum(len(ids) for ids, _ in seen), error)
+
+
+def _followers(objective: Objective) -> list[Tensor]:
+    return [weight for name in objective.ema_modules for weight in objective.get_submodule(name).parameters()]
+
+
+def _record(step: Step, recorder: Recorder, curves: dict[str, list[float]]) -> float:
+    outcome, loss = step.outcome, step.outcome.loss.item()
+    inputs = (tensor for name, tensor in step.batch.tensors.items() if name == "x")
+    recorder.end(loss, inputs, None, outcome.features, outcome.prediction, outcome.target)
+    curves["loss"].append(loss)
+    curves["lr"].append(recorder.lr)
+    curves["cosine"].append(mean_cosine(outcome.prediction, outcome.target))
+    for name, term in outcome.terms.items():
+        curves[name].append(term.item())
+    if step.ema_momentum is not None:
+        curves["ema_rate"].append(step.ema_momentum)
+    return loss
+
+
+def _means(curves: dict[str, list[float]], trace: Trace) -> dict[str, float]:
+    for snapshot in trace.snapshots:
+        curves["grad_norm"].append(math.hypot(*(layer.grad_norm or 0.0 for layer in snapshot.layers.values())))
+        if snapshot.representation:
+            curves["feature_variance"].append(snapshot.representation.variance)
+            curves["effective_rank"].append(snapshot.representation.effective_rank)
+    return {name: sum(values) / len(values) for name, values in curves.items()}
