@@ -36,7 +36,7 @@ CHANNEL_NAMES = {1: ("grey",), 3: ("red", "green", "blue")}
 
 
 class Images:
-    sample = "image"
+    sample = file = "image"
     origin = "pixels"
     folders_are_classes = True
 

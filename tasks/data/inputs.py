@@ -14,8 +14,8 @@ import numpy as np
 from jepaflow.configs.data import DataConfig
 from jepaflow.configs.errors import InputError
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.assemble import unreadable_error
 from jepaflow.tasks.data.listing import File, as_text
+from jepaflow.tasks.data.losses import unreadable_error
 from jepaflow.tasks.data.modality import Block, Layout, Modality, Unusable, as_float, modality_of
 from jepaflow.tasks.data.named import NAMED
 from jepaflow.tasks.data.parallel import Unreadable, attempt, in_threads
@@ -58,7 +58,7 @@ def _from_array(array: np.ndarray, modality: Modality, layout: Layout) -> Iterat
         for block in modality.from_array(array, layout):
             yield _chunk(block, [str(row) for row in range(start, start + len(block.x))], layout)
             start += len(block.x)
-    except ValueError as error:
+    except (ValueError, Unusable) as error:
         raise InputError(f"The array cannot be read as {modality.sample}s: {error}.") from error
 
 

@@ -51,6 +51,7 @@ class Block:
 
 class Modality(Protocol):
     sample: str  # what notes call one sample
+    file: str  # what they call one file
     origin: str  # what the hold-out rule hashes where no group is given
     folders_are_classes: bool  # whether `labels: auto` may take subfolders for classes
 

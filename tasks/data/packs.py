@@ -40,6 +40,10 @@ class Decoded:
     dropped: dict[str, int]
     skipped: str | None
 
+    @property
+    def kept(self) -> int:
+        return len(self.index) - len(self.dropped)
+
 
 @dataclass(frozen=True)
 class Decoding:

@@ -10,9 +10,10 @@ from jepaflow.configs.errors import InputError
 from jepaflow.configs.files import write_atomically
 from jepaflow.configs.schema import Config
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.assemble import assemble, unreadable_error
+from jepaflow.tasks.data.assemble import assemble
 from jepaflow.tasks.data.dataset import FORMAT, Dataset
 from jepaflow.tasks.data.hashing import name_of
+from jepaflow.tasks.data.losses import unreadable_error
 from jepaflow.tasks.data.modality import Modality, modality_of
 from jepaflow.tasks.data.partition import assign_sites
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, Selection, SiteData, Target

@@ -54,7 +54,7 @@ def list_source(source: str, modality: Modality, named: Path, prefix: str = "") 
         endings = sorted({suffix_of(file.path) or "no extension" for file in everything})
         found = f"only files with {listed(endings, 8)}" if endings else "no files at all"
         raise InputError(
-            f"{source}: no {modality.sample}s can be read from it: it has {found}. Check the path, and that the "
+            f"{source}: no {modality.file}s can be read from it: it has {found}. Check the path, and that the "
             "preset suits the data (`images` for images, `ecg-ppg` for recordings)."
         )
     chosen = {file.path for file in files}

@@ -23,10 +23,6 @@ class Column:
             return Target(name=name, kind="regression", labelled=labelled)
         return Target(name=name, kind="classification", classes=self.classes, labelled=labelled)
 
-    def take(self, rows: np.ndarray) -> "Column":
-        """The values at `rows`, missing where a row is -1."""
-        return Column(np.append(self.values, np.nan)[rows], self.classes)
-
 
 def in_natural_order(classes: Iterable[str]) -> tuple[str, ...]:
     """`2` comes before `10`."""

@@ -1,0 +1,45 @@
+"""A source's decoded samples, as labels and groups see them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from jepaflow.configs.data import TableConfig
+from jepaflow.tasks.data.listing import File
+from jepaflow.tasks.data.matching import Names
+from jepaflow.tasks.data.tables import Table, read_table, read_tables
+
+
+@dataclass(frozen=True)
+class Found:
+    """`counts` is each file's number of samples. The other arrays have a value a sample, file by file.
+
+    `names` are the distinct names, and `name_of` each sample's place among them: a record's windows share one.
+    `others` are the source's files that hold no samples.
+    """
+
+    files: list[File]
+    counts: np.ndarray
+    names: list[str]
+    name_of: np.ndarray
+    trainable: np.ndarray
+    origins: np.ndarray
+    start_seconds: np.ndarray | None
+    window_seconds: float
+    others: list[File]
+
+    @cached_property
+    def index(self) -> Names:
+        return Names(self.names, prefixes=self.start_seconds is not None)
+
+    @property
+    def named(self) -> str:
+        """What a name stands for."""
+        return "image" if self.start_seconds is None else "record"
+
+    def table(self, config: TableConfig) -> Table:
+        if "*" in config.path and not Path(config.path).exists():
+            return read_tables(config.path, config.header)
+        return read_table(Path(config.path), config.header, self.index.__contains__)

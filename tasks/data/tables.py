@@ -1,0 +1,192 @@
+"""The one reader of labels and subjects tables: delimited text or `.xlsx`, with every cell as text."""
+
+import csv
+import glob
+import re
+import statistics
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.names import suggestion
+from jepaflow.tasks.data.dialect import HEAD_BYTES, NUMBER, clean, heading_key, open_text, rows_of, separator_of
+from jepaflow.tasks.data.listing import as_text
+
+MAX_TABLE_BYTES = 512 << 20  # unpacked; ten million rows of names and labels take less
+MAX_COLUMNS = 2_000
+TITLE_ROWS = 30  # how far down the header may be
+ID_HEADING = re.compile(r"((image|img|file|record|recording|sample|picture|photo) ?)?(id|name|path|file ?name|file)?")
+FILE_COLUMN = "(file)"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns by heading. Those of a table without a header are `column 1`, `column 2` and so on."""
+
+    path: str
+    columns: dict[str, list[str]]
+    files: tuple[Path, ...]
+
+    def find(self, wanted: str) -> str | None:
+        alike = (heading for heading in self.columns if heading_key(heading) == heading_key(wanted))
+        return wanted if wanted in self.columns else next(alike, None)
+
+    def heading(self, wanted: str, key: str) -> str:
+        """The column that the config's `key` names."""
+        if (found := self.find(wanted)) is None:
+            raise InputError(f"{key}: {self.path} has no column {wanted!r}. {suggestion(wanted, self.columns)}")
+        return found
+
+
+def read_table(
+    path: Path, header: Sequence[str] | None = None, is_name: Callable[[str], bool] = lambda _: False
+) -> Table:
+    """`is_name` tells a sample's name from a heading, and so whether the first row is a header."""
+    try:
+        rows = [(line, cells) for line, row in _rows(path) if any(cells := [clean(cell) for cell in row])]
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl, zipfile, gzip and codecs each have their own
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise InputError(f"{path}: not a readable table ({reason}). Save it as CSV or .xlsx.") from error
+    if not rows:
+        raise InputError(f"{path}: the table is empty.")
+    start = _first_row([cells for _, cells in rows[:1000]], is_name)
+    first, body = rows[start][1], rows[start + 1 :]
+    width = max(_width(cells) for _, cells in rows[start:])
+    if width > MAX_COLUMNS:
+        raise InputError(f"{path}: has {width:,} columns, past the limit of {MAX_COLUMNS:,}.")
+    repeats_header = header is not None and list(map(heading_key, header)) == list(map(heading_key, first))
+    is_data = any(map(is_name, first)) or all(NUMBER.fullmatch(cell) for cell in first if cell)
+    if not repeats_header and (header is not None or is_data):
+        first, body = list(header or (f"column {place + 1}" for place in range(len(first)))), rows[start:]
+    return Table(str(path), _columns(path, first, body), (path,))
+
+
+def files_by_name(pattern: str) -> dict[str, Path]:
+    """The files that a path with a `*` stands for, by the text in the star's place."""
+    pieces = pattern.split("*")
+    found = sorted(glob.glob("*".join(map(glob.escape, pieces))))  # noqa: PTH207 (the pattern is absolute)
+    stars = re.compile("(.*)".join(map(re.escape, pieces)))
+    files = {as_text(match.groups()[-1]): Path(path) for path in found if (match := stars.fullmatch(path))}
+    if not files:
+        raise InputError(f"{pattern}: no file matches. The * stands for a record's name.")
+    return files
+
+
+def read_tables(pattern: str, header: Sequence[str] | None) -> Table:
+    """One file a record, as one table whose FILE_COLUMN holds the record's name."""
+    files = files_by_name(pattern)
+    columns: dict[str, list[str]] = {FILE_COLUMN: []}
+    headings: dict[str, str] = {}
+    for name, path in files.items():
+        before = len(columns[FILE_COLUMN])
+        for heading, cells in read_table(path, header).columns.items():
+            column = columns.setdefault(headings.setdefault(heading_key(heading), heading), [])
+            column += [""] * (before - len(column)) + cells
+        columns[FILE_COLUMN] += [name] * (max(map(len, columns.values())) - before)
+    count = len(columns[FILE_COLUMN])
+    padded = {heading: cells + [""] * (count - len(cells)) for heading, cells in columns.items()}
+    return Table(pattern, padded, tuple(files.values()))
+
+
+def _rows(path: Path) -> Iterator[tuple[int, Sequence[str]]]:
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic == b"\xd0\xcf\x11\xe0":
+        raise ValueError("Excel's old .xls format, or a workbook with a password")
+    return _sheet_rows(path) if magic == b"PK\x03\x04" else _text_rows(path)
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(f"{path}: is past the limit of {MAX_TABLE_BYTES >> 20} MiB for a table.")
+
+
+def _text_rows(path: Path) -> Iterator[tuple[int, Sequence[str]]]:
+    with open_text(path) as file:
+        head = file.read(HEAD_BYTES)
+        size = len(head)
+        while size <= MAX_TABLE_BYTES and (more := file.read(1 << 22)):
+            size += len(more)
+    if size > MAX_TABLE_BYTES:
+        raise _too_large(path)
+    if "\0" in head:
+        raise ValueError("it is not text")
+    with open_text(path) as file:
+        line = 0
+        try:
+            for line, row in enumerate(rows_of(file, separator_of(head), strict=False), 1):
+                if sum(cell.count("\n") for cell in row) > TITLE_ROWS or (row and row[-1].endswith("\n")):
+                    raise csv.Error("a quote is never closed")
+                if line > 1 or not "".join(row).startswith("sep="):
+                    yield line, row
+        except csv.Error as error:
+            raise ValueError(f"near row {line}, {error}") from error
+
+
+def _sheet_rows(path: Path) -> Iterator[tuple[int, Sequence[str]]]:
+    import openpyxl
+
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_TABLE_BYTES:
+            raise _too_large(path)
+    with path.open("rb") as file:
+        sheets = {}
+        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+            if sheet.sheet_state == "visible":
+                sheet.reset_dimensions()
+                sheets[sheet.title] = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows()]
+    tables = [title for title, rows in sheets.items() if sum(sum(map(bool, row)) > 1 for row in rows) > 1]
+    if len(tables) > 1:
+        raise InputError(f"{path}: has tables on several sheets ({', '.join(tables)}). Save the right one on its own.")
+    return enumerate(sheets[tables[0]] if tables else next(iter(sheets.values()), []), 1)
+
+
+def _cell_text(cell: Any) -> str:
+    """What the cell shows: a whole number has no `.0`, and keeps the zeros of a format like `0000`."""
+    value = cell.value
+    if isinstance(value, int | float) and not isinstance(value, bool) and float(value).is_integer():
+        return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
+    return "" if value is None else str(value)
+
+
+def _width(cells: list[str]) -> int:
+    return max(place for place, cell in enumerate(cells) if cell) + 1
+
+
+def _first_row(rows: list[list[str]], is_name: Callable[[str], bool]) -> int:
+    """The header, or the first row of data: past titles and comments, which do not span the table."""
+    several = [place for place, cells in enumerate(rows) if sum(map(bool, cells)) > 1]
+    if not several:
+        return 0
+    typical = statistics.median_high(_width(rows[place]) for place in several)
+    wide = [place for place in several if _width(rows[place]) >= typical]
+    data = next((place for place, cells in enumerate(rows[:TITLE_ROWS]) if any(map(is_name, cells))), TITLE_ROWS)
+    above = [place for place in several if place < data]
+    headers = [
+        place for place in above if any(cell and ID_HEADING.fullmatch(heading_key(cell)) for cell in rows[place])
+    ]
+    spanning = [place for place in headers if place in wide]
+    uncommented = (place for place in wide if not rows[place][0].startswith("# ") or place + 1 == data)
+    return (spanning or headers or [min(next(uncommented, wide[0]), data)])[0]
+
+
+def _columns(path: Path, headings: list[str], body: list[tuple[int, list[str]]]) -> dict[str, list[str]]:
+    for line, cells in body:
+        if _width(cells) > len(headings) and not cells[0].startswith("#"):
+            raise InputError(
+                f"{path}: row {line} has {_width(cells)} cells where the table has {len(headings)} columns. "
+                "Put quotes around a value that holds the separator, or mend the header."
+            )
+    columns: dict[str, list[str]] = {}
+    for place, heading in enumerate(headings):
+        cells = [cells[place] if place < len(cells) else "" for _, cells in body]
+        heading = " ".join(heading.split()) or f"unnamed {place + 1}"
+        if columns.get(heading, cells) != cells:
+            raise InputError(f"{path}: two columns are called {heading!r}. Rename one.")
+        if any(cells) or headings[place]:
+            columns[heading] = cells
+    return columns
