@@ -10,13 +10,14 @@ from jepaflow.configs.model import ModelConfig, ViewsConfig
 from jepaflow.configs.rehearsal import Injection
 from jepaflow.configs.section import Section
 from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.configs.spectral import SpectralConfig
 from jepaflow.configs.training import TrainConfig
 from jepaflow.configs.verification import VerificationConfig
 
 
 class TrackingConfig(Section):
     experiment: str | None = Field(None, min_length=1, description="The MLflow experiment; by default `name`.")
-    run_name: str | None = Field(None, description="The MLflow run's name; by default the run id.")
+    run_name: str | None = Field(None, description="The MLflow run's name; MLflow picks one if not set.")
     tags: dict[str, str | int | float | bool] = Field({}, description="Further MLflow tags.")
 
 
@@ -34,6 +35,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     federation: FederationConfig = FederationConfig()
     sharding: ShardingConfig = ShardingConfig()
+    spectral: SpectralConfig = SpectralConfig()
     verification: VerificationConfig = VerificationConfig()
     tracking: TrackingConfig = TrackingConfig()
     registry: RegistryConfig = RegistryConfig()

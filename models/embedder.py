@@ -22,6 +22,9 @@ class Normalise(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
 
+    def undo(self, x: Tensor) -> Tensor:
+        return x * self.std + self.mean
+
 
 class Embedder(nn.Module):
     """[B, len(channels), *size] → embeddings [B, features] and tokens [B, T, D]."""
@@ -40,3 +43,7 @@ class Embedder(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         tokens = self.encoder(self.normalise(x))
         return self.pool(tokens), tokens
+
+    def embed_noisy(self, x: Tensor, alpha_bar: float) -> Tensor:
+        """Embeddings of samples noised to ᾱ. Only a time-conditioned encoder has a use for that number."""
+        return self(x)[0]

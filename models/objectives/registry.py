@@ -12,6 +12,7 @@ from jepaflow.models.seeding import seed_for
 OBJECTIVES = {
     "lejepa": "jepaflow.models.objectives.lejepa:LeJepa",
     "ijepa": "jepaflow.models.objectives.ijepa:IJepa",
+    "spectral": "jepaflow.models.objectives.spectral:Spectral",
     "signal_jepa": "jepaflow.models.objectives.signal_jepa:SignalJepa",
     "cross_jepa": "jepaflow.models.objectives.cross_jepa:CrossJepa",
     "lagged_jepa": "jepaflow.models.objectives.lagged_jepa:LaggedJepa",

@@ -1,5 +1,6 @@
 """Means and covariances from float64 sums that merge exactly (Chan, Golub and LeVeque, 1979)."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -22,18 +23,52 @@ class Moments:
         centred = rows - mean
         return cls(len(rows), mean, centred.T @ centred)
 
+    @classmethod
+    def empty(cls, width: int) -> "Moments":
+        return cls.of(torch.empty(0, width))
+
     def __add__(self, other: "Moments") -> "Moments":
         count = self.count + other.count
         gap, share = other.mean - self.mean, other.count / max(1, count)
-        scatter = torch.addr(self.scatter + other.scatter, gap, gap, alpha=self.count * share)
+        scatter = (self.scatter + other.scatter).addr_(gap, gap, alpha=self.count * share)
         return Moments(count, self.mean + share * gap, scatter)
+
+    def __sub__(self, part: "Moments") -> "Moments":
+        """The moments of the rows that are left without `part`."""
+        count = self.count - part.count
+        gap, share = part.mean - self.mean, part.count / max(1, count)
+        scatter = (self.scatter - part.scatter).addr_(gap, gap, alpha=-self.count * share)
+        return Moments(count, self.mean - share * gap, scatter)
 
     def covariance(self) -> Tensor:
         return self.scatter / max(1, self.count)
 
+    def is_finite(self) -> bool:
+        """A value that is not finite always reaches its column's variance."""
+        return bool(self.scatter.diagonal().isfinite().all())
+
     def tensors(self, name: str) -> dict[str, Tensor]:
-        return {f"{name}.count": torch.tensor(self.count), f"{name}.mean": self.mean, f"{name}.scatter": self.scatter}
+        """The form that travels. The scatter is symmetric, so only its upper triangle does."""
+        triangle = self.scatter.take(_upper_triangle(len(self.mean)))
+        return {f"{name}.count": torch.tensor(self.count), f"{name}.mean": self.mean, f"{name}.scatter": triangle}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor], name: str) -> "Moments":
-        return cls(int(tensors[f"{name}.count"]), tensors[f"{name}.mean"], tensors[f"{name}.scatter"])
+        mean = tensors[f"{name}.mean"]
+        return cls(int(tensors[f"{name}.count"]), mean, tensors[f"{name}.scatter"].take(_mirrored(len(mean))))
+
+
+@functools.lru_cache(maxsize=2)
+def _upper_triangle(width: int) -> Tensor:
+    """The flat places of a square matrix's upper triangle."""
+    rows, columns = torch.triu_indices(width, width)
+    return rows * width + columns
+
+
+@functools.lru_cache(maxsize=2)
+def _mirrored(width: int) -> Tensor:
+    """[width, width]: where each entry of a symmetric matrix is found in its upper triangle."""
+    rows, columns = torch.triu_indices(width, width)
+    places = torch.empty(width, width, dtype=torch.int64)
+    places[rows, columns] = places[columns, rows] = torch.arange(len(rows))
+    return places

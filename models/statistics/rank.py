@@ -27,3 +27,21 @@ def relative_spread(features: Tensor) -> float:
     features = features.detach().cpu().double()
     power = features.square().mean()
     return 0.0 if power == 0 else float(((features - features.mean(0)).square().mean() / power).sqrt())
+
+
+def participation_ratio(eigenvalues: Tensor) -> float:
+    """(Σλ)² / Σλ²: the number of equal eigenvalues that would be as spread out; 0 if they are all zero."""
+    power = eigenvalues.square().sum()
+    return 0.0 if power == 0 else float(eigenvalues.sum().square() / power)
+
+
+def power_law_slope(eigenvalues: Tensor) -> float:
+    """α in λ_i ∝ i^−α, for positive eigenvalues in falling order; NaN for fewer than two.
+
+    Least squares on log–log axes with weights 1/i, so that each decade of ranks counts the same.
+    """
+    if len(eigenvalues) < 2:
+        return math.nan
+    ranks = torch.arange(1, len(eigenvalues) + 1, dtype=torch.float64)
+    covariance = torch.stack([ranks.log(), eigenvalues.double().log()]).cov(aweights=1 / ranks)
+    return float(-covariance[0, 1] / covariance[0, 0])

@@ -20,7 +20,7 @@ SPECS = {
 }
 TINY = {"width": 16, "depth": 2, "heads": 2, "pred_width": 8, "pred_depth": 1, "projector": (16, 8), "ema": (0.9, 1)}
 PATCH = {"image": 4, "signal": 20}
-ONLY_ENCODERS = {"ijepa": ["vit"]}
+ONLY_ENCODERS = {"ijepa": ["vit"], "spectral": ["convnet"]}
 SAMPLES = 6
 
 

@@ -1,0 +1,39 @@
+"""Config: the diffusion's noise, recoverability along it, and the `spectral` objective."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from jepaflow.configs.section import Section
+
+# The length of DDPM's chain (Ho et al., 2020). Timesteps count from 0, as in diffusers.
+TIMESTEPS = 1000
+MOST_TIMESTEPS = 50
+
+Timestep = Annotated[int, Field(ge=0, lt=TIMESTEPS)]
+
+
+class SpectralConfig(Section):
+    schedule: Literal["linear", "cosine"] = Field("linear", description="How noise grows over timesteps 0 to 999.")
+    timesteps: tuple[Timestep, ...] = Field(
+        (100, 300), max_length=MOST_TIMESTEPS, description="Where recoverability is measured, besides clean input."
+    )
+    attributes: tuple[str, ...] | None = Field(None, description="The labels to recover; by default all, [] for none.")
+    max_samples: int = Field(5000, ge=10, description="The most samples that a site measures recoverability on.")
+    outputs: PositiveInt = Field(32, description="K, the singular functions that the `spectral` objective learns.")
+    train_timesteps: tuple[Timestep, Timestep] = Field((0, 600), description="The range that it draws each t from.")
+    embed_timestep: Timestep = Field(300, description="The t at which it embeds clean samples and is verified.")
+    chunk: PositiveInt = Field(256, description="Samples that it holds activations for; sets memory, not the result.")
+    ridge: PositiveFloat = Field(1e-4, description="Its whitening's ridge, as a share of the features' mean variance.")
+
+    @model_validator(mode="after")
+    def _embeds_where_it_trains(self) -> Self:
+        first, last = self.train_timesteps
+        if first > last:
+            raise ValueError("train_timesteps: the lower value comes first")
+        if not first <= self.embed_timestep <= last:
+            raise ValueError(
+                f"embed_timestep ({self.embed_timestep}) is never trained on. Set it within train_timesteps, "
+                f"{first} to {last}"
+            )
+        return self

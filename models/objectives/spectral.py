@@ -1,0 +1,138 @@
+"""Spectral Guidance (Moreira et al., 2026): learn the leading singular functions of the diffusion's E[· | x_t].
+
+They are the K uncorrelated functions that agree most between two independent noisings of one sample, and each one's
+correlation between the two is its eigenvalue.
+"""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor
+
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.schema import Config
+from jepaflow.models.batch import Batch
+from jepaflow.models.diffusion import alpha_bars, diffuse
+from jepaflow.models.embedder import Embedder
+from jepaflow.models.encoders.timed import TimedConvNet, TimedEmbedder
+from jepaflow.models.inputs import InputSpec
+from jepaflow.models.objectives.base import Objective, Outcome, Precision
+from jepaflow.models.statistics.distributed import from_first_rank, moments_across_ranks, sum_across_ranks
+from jepaflow.models.statistics.moments import Moments
+from jepaflow.models.statistics.whitening import ridge_whitening
+
+# Added to a whitened column's variance, which is about 1 unless the column is dead.
+VARIANCE_FLOOR = 1e-8
+# Each term becomes a metric of every step, so only so many of each kind of eigenvalue are logged.
+LOGGED_EIGENVALUES = 8
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The whole batch's statistics. `to_a` and `to_b` whiten as for view a, then give each column a spread of 1."""
+
+    joint: Moments
+    to_a: Tensor
+    to_b: Tensor
+    correlations: Tensor
+
+    @classmethod
+    def of(cls, joint: Moments, ridge: float) -> "Agreement":
+        """From the moments of rows [features of a, features of b]."""
+        (aa, ab), (_, bb) = (rows.chunk(2, 1) for rows in joint.covariance().chunk(2))
+        whitening = ridge_whitening(aa, ridge)
+        to_a, to_b = (whitening * ((own @ whitening * whitening).sum(0) + VARIANCE_FLOOR).rsqrt() for own in (aa, bb))
+        return cls(joint, to_a, to_b, (ab @ to_b * to_a).sum(0))
+
+    def standardise(self, pair: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = (pair.cpu().double() - self.joint.mean).chunk(2, 1)
+        return a @ self.to_a, b @ self.to_b
+
+    def gradient(self, pair: Tensor) -> Tensor:
+        """∂loss/∂(features of b) for these rows: −(â − ρ·b̂)/(N·K), mapped back. ρ·b̂ comes from b's spread."""
+        a, b = self.standardise(pair)
+        return (self.correlations * b - a) @ self.to_b.T / (self.joint.count * len(self.correlations))
+
+    def terms(self) -> dict[str, Tensor]:
+        covariance = self.joint.covariance().chunk(2)[0].chunk(2, 1)[0]
+        variances = torch.linalg.eigvalsh(covariance) if self.joint.is_finite() else covariance.diagonal()
+        terms = {"correlation": self.correlations.mean()}
+        for name, values in (("eigenvalue", self.correlations), ("covariance_eigenvalue", variances)):
+            falling = values.sort(descending=True).values
+            ranks = torch.logspace(0, 1, LOGGED_EIGENVALUES, base=len(values)).round().int().unique().tolist()
+            terms |= {f"{name}_{rank}": falling[rank - 1] for rank in ranks}
+        return terms
+
+
+class Spectral(Objective):
+    def __init__(self, config: Config, spec: InputSpec) -> None:
+        super().__init__()
+        if config.model.encoder != "convnet":
+            raise InputError(
+                f"model.encoder: spectral tells its encoder the timestep, which {config.model.encoder} cannot take. "
+                "Set it to convnet."
+            )
+        if config.train.batch_size <= config.spectral.outputs:
+            raise InputError(
+                f"train.batch_size: {config.train.batch_size} samples cannot whiten {config.spectral.outputs} outputs. "
+                f"Set it to {4 * config.spectral.outputs} or more, or lower spectral.outputs."
+            )
+        self.config = config.spectral
+        self.alpha_bars = alpha_bars(self.config.schedule)
+        encoder = TimedConvNet(config, spec, self.alpha_bars[self.config.embed_timestep])
+        self.backbone = TimedEmbedder(spec, encoder, "mean")
+
+    def forward(self, batch: Batch, generator: Generator) -> Outcome:
+        """For held-out batches: always at the embedding timestep, and without gradient."""
+        alpha_bar = self.alpha_bars[self.config.embed_timestep]
+        views = self._noised_twice(batch.x, alpha_bar, generator)
+        pair = torch.cat([self._features(view, alpha_bar, nullcontext) for view in views], 1)
+        return _outcome(Agreement.of(Moments.of(pair), self.config.ridge), pair)
+
+    def backward(self, batch: Batch, generator: Generator, precision: Precision) -> Outcome:
+        """The gradient of the whole batch's loss, whatever the chunk and however ranks share the batch."""
+        first, last = self.config.train_timesteps
+        # One t for all: with a t for each sample, t itself would be what the two views agree on.
+        timestep = from_first_rank(int(torch.randint(first, last + 1, (), generator=generator)))
+        alpha_bar = self.alpha_bars[timestep]
+        a, b = self._noised_twice(batch.x, alpha_bar, generator)
+
+        def with_gradient(chunk: Tensor) -> Tensor:
+            with precision():
+                return self.backbone.embed_noisy(chunk, alpha_bar)
+
+        # b's spread is the whole batch's too. Only a batch of one chunk can keep its activations from finding it.
+        chunks = b.split(self.config.chunk)
+        kept = with_gradient(b) if len(chunks) == 1 else None
+        of_b = self._features(b, alpha_bar, precision) if kept is None else kept.detach()
+        pair = torch.cat([self._features(a, alpha_bar, precision), of_b], 1)
+        agreement = Agreement.of(moments_across_ranks(Moments.of(pair)), self.config.ridge)
+        for chunk, gradient in zip(chunks, agreement.gradient(pair).split(self.config.chunk), strict=True):
+            features = with_gradient(chunk) if kept is None else kept
+            features.backward(gradient.to(features))
+        sum_across_ranks([parameter.grad for parameter in self.parameters() if parameter.grad is not None])
+        return _outcome(agreement, pair, timestep=torch.tensor(float(timestep)))
+
+    def views(self, batch: Batch, generator: Generator) -> Tensor:
+        """Two noisings at the embedding timestep, each over √ᾱ: the embedder scales its input by that again."""
+        alpha_bar, normalise = self.alpha_bars[self.config.embed_timestep], self.backbone.normalise
+        return normalise.undo(normalise(self._noised_twice(batch.x, alpha_bar, generator)) / alpha_bar**0.5)
+
+    def embedders(self) -> dict[str, Embedder]:
+        return {"image": self.backbone}
+
+    def _noised_twice(self, x: Tensor, alpha_bar: float, generator: Generator) -> Tensor:
+        noise = torch.randn(2, *x.shape, generator=generator).to(x.device)
+        return diffuse(x, noise, alpha_bar, self.backbone.normalise)
+
+    @torch.no_grad()
+    def _features(self, noisy: Tensor, alpha_bar: float, precision: Precision) -> Tensor:
+        with precision():
+            return torch.cat([self.backbone.embed_noisy(chunk, alpha_bar) for chunk in noisy.split(self.config.chunk)])
+
+
+def _outcome(agreement: Agreement, pair: Tensor, **terms: Tensor) -> Outcome:
+    a, b = (view.float().to(pair.device)[:, None] for view in agreement.standardise(pair))
+    terms = {name: value.float().to(pair.device) for name, value in (agreement.terms() | terms).items()}
+    return Outcome(-terms["correlation"], terms, prediction=b, target=a, features=pair.chunk(2, 1)[0].float())

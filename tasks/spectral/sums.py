@@ -1,0 +1,63 @@
+"""What a site sends for the label-free measures: three sets of moments, whatever the number of its samples."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jepaflow.configs.schema import Config
+from jepaflow.models.objectives.base import Objective
+from jepaflow.models.seeding import seed_for
+from jepaflow.models.statistics.moments import Moments
+from jepaflow.tasks.data.samples import Samples
+
+# Enough rows that their outer products cost more than merging them does.
+CHUNK = 256
+
+
+@dataclass(frozen=True)
+class FeatureMoments:
+    """Of the clean samples' embeddings; of each sample's centre, the mean of its views; of the views about it."""
+
+    clean: Moments
+    centres: Moments
+    within: Moments
+
+    @classmethod
+    def of(cls, clean: Tensor, views: Tensor) -> "FeatureMoments":
+        """From embeddings [N, D] and those of the same samples' views, [V, N, D]."""
+        views = views.cpu().double()
+        centres = views.mean(0)
+        return cls(Moments.of(clean), Moments.of(centres), Moments.of((views - centres).flatten(0, 1)))
+
+    @classmethod
+    def empty(cls, width: int) -> "FeatureMoments":
+        return cls(Moments.empty(width), Moments.empty(width), Moments.empty(width))
+
+    def __add__(self, other: "FeatureMoments") -> "FeatureMoments":
+        return FeatureMoments(self.clean + other.clean, self.centres + other.centres, self.within + other.within)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.clean.tensors("clean") | self.centres.tensors("centres") | self.within.tensors("within")
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "FeatureMoments":
+        return cls(*(Moments.from_tensors(tensors, name) for name in ("clean", "centres", "within")))
+
+
+@torch.no_grad()
+def spectral_sums(
+    objective: Objective, samples: Samples, config: Config, rows: np.ndarray | None = None
+) -> dict[str, Tensor]:
+    """The same rows get the same views on every call, so that rounds and models differ by their weights alone."""
+    embedder = objective.embedder()
+    device = next(objective.parameters()).device
+    total = FeatureMoments.empty(embedder.features)
+    for batch in samples.batches(CHUNK, rows):
+        generator = torch.Generator().manual_seed(seed_for(config.seed, "spectral views", int(batch.ids[0])))
+        batch = batch.to(device)
+        views = torch.stack([embedder(view)[0] for view in objective.views(batch, generator)])
+        total += FeatureMoments.of(embedder(batch.x)[0], views)
+    return total.tensors()
