@@ -20,7 +20,7 @@ LABEL_WORDS = ("auto", "folders", "none")
 
 Tree = dict[str, Any]
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
-Overrides = Mapping[str, Any] | Iterable[str]
+Overrides = Mapping[str, Any] | Iterable[str | tuple[str, Any]]
 
 
 def load_config(source: ConfigSource = DEFAULT_PRESET, overrides: Overrides = ()) -> Config:
@@ -33,7 +33,7 @@ def load_config(source: ConfigSource = DEFAULT_PRESET, overrides: Overrides = ()
     else:
         path = _find(os.fspath(source), here)
         tree, origin = _read(path, ()), "" if path in PRESETS.values() else f"{os.fspath(source)}: "
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
+    for key, value in parse_overrides(overrides):
         for part in reversed(key.split(".")):
             value = {part: value}
         tree = _merge(tree, _plain(value))
@@ -41,6 +41,17 @@ def load_config(source: ConfigSource = DEFAULT_PRESET, overrides: Overrides = ()
         return Config.model_validate(_anchor(tree, here))
     except ValidationError as error:
         raise InputError(origin + explain(error)) from None
+
+
+def parse_overrides(overrides: Overrides) -> list[tuple[str, Any]]:
+    items = (
+        overrides.items()
+        if isinstance(overrides, Mapping)
+        else [overrides]
+        if isinstance(overrides, str)
+        else overrides
+    )
+    return [_split(item) if isinstance(item, str) else item for item in items]
 
 
 def config_yaml(config: Config) -> str:

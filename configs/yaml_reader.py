@@ -23,7 +23,7 @@ _SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers = {}  # noqa: RUF012 (PyYAML's own class attribute)
+    yaml_implicit_resolvers = {}
 
 
 class _Dumper(yaml.SafeDumper):

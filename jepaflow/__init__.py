@@ -1,0 +1,23 @@
+"""jepaflow: from unlabelled data to a verified, registered JEPA encoder. Nothing heavy is imported until it is used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jepaflow.configs.errors import InputError, IntegrityError
+
+if TYPE_CHECKING:
+    from jepaflow.model import load
+    from jepaflow.running import run
+    from jepaflow.tasks.faults.watch import watch
+
+__all__ = ["InputError", "IntegrityError", "load", "run", "watch"]
+
+_HOMES = {"load": "jepaflow.model", "run": "jepaflow.running", "watch": "jepaflow.tasks.faults.watch"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("jepaflow")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jepaflow' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

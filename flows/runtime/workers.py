@@ -1,6 +1,7 @@
 """Placing the sites' work in local worker processes, which can be killed one by one."""
 
 import contextlib
+import contextvars
 import errno
 import json
 import os
@@ -10,9 +11,10 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any
 
 from jepaflow.configs.section import Value
 from jepaflow.tasks.federation.placement import Reply, SiteFailure
@@ -24,6 +26,8 @@ SHORTEST_SILENCE = 20.0
 FIRST_SILENCE = 600.0
 # The sites share the coordinator's disk, so a full one fails the run, which can then resume as if unbroken.
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# More threads than workers, so that the next site's task is already waiting when a worker comes free.
+TASK_THREADS = 2 * (os.cpu_count() or 1) + 2
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,7 @@ class LocalWorkers:
         self._closed = False
         self._start_nursery()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._closed:
             return
         self._closed = True
@@ -137,3 +138,20 @@ class LocalWorkers:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._nursery.pid, signal.SIGKILL)
         self._nursery.wait()
+
+
+_started: contextvars.ContextVar[LocalWorkers | None] = contextvars.ContextVar("site_workers", default=None)
+
+
+@contextlib.contextmanager
+def site_workers() -> Iterator[LocalWorkers]:
+    """The workers that an outer block started early, or else new ones."""
+    if early := _started.get():
+        yield early
+        return
+    with contextlib.closing(LocalWorkers()) as workers:
+        token = _started.set(workers)
+        try:
+            yield workers
+        finally:
+            _started.reset(token)

@@ -14,18 +14,25 @@ from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import strict_json
 
 COMMANDS = {
-    "shards": "jepaflow.cli.shards:app",
+    "run": ("jepaflow.cli.run:run", "Train an encoder, verify it and register it."),
+    "runs": ("jepaflow.cli.runs:runs", "List recent runs."),
+    "config": ("jepaflow.cli.run:config", "Check a config, and print it in full."),
+    "embed": ("jepaflow.cli.embed:embed", "Embed images or recordings with a registered model."),
+    "evaluate": ("jepaflow.cli.evaluate:evaluate", "Measure a registered model on some data."),
+    "audit": ("jepaflow.cli.audit:audit", "Check what went into a run's weights."),
+    "shards": ("jepaflow.cli.shards:app", "Split, verify, repair and join safetensors files."),
+    "up": ("jepaflow.cli.up:up", "Serve the MLflow and Prefect UIs."),
 }
 
 app = App(
     name="jepaflow",
     help="From unlabelled data to a verified, registered JEPA encoder. Add --json to any command for one JSON object.",
     help_format="plaintext",
-    default_parameter=Parameter(negative=()),
+    default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
 )
-for _name, _target in COMMANDS.items():
-    app.command(_target, name=_name)
+for _place, (_name, (_target, _help)) in enumerate(COMMANDS.items()):
+    app.command(_target, name=_name, help=_help, sort_key=_place)
 
 
 @contextlib.contextmanager
@@ -73,7 +80,9 @@ def main() -> None:
         elif result.text is not None:
             from rich.console import Console
 
-            Console(markup=False, highlight=False, emoji=False).print(result.text)
+            # Off a terminal nothing is wrapped, so that paths and commands stay whole in a log.
+            width = None if sys.stdout.isatty() else 10_000
+            Console(markup=False, highlight=False, emoji=False, width=width).print(result.text)
     if as_json:
         print(strict_json(dict(result.data)))
     sys.exit(result.exit_code)

@@ -6,10 +6,13 @@ from torch import nn
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
+from jepaflow.configs.workspace import RunFolder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.federation.journal import RoundRecord
+from jepaflow.tasks.federation.run import Run
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.verification.pool import Pool
 
@@ -28,23 +31,34 @@ class Candidate(Value):
     def twin(self) -> "Candidate":
         return self.model_copy(update={"weights": None})
 
-    def load(self, training_samples: list[Samples]) -> Objective:
+    def load(self) -> Objective:
         objective = build_objective(self.config, self.spec).to(self.device)
-        if self.weights is None:
-            _calibrate(objective, Pool.of(training_samples, CALIBRATION_SAMPLES), torch.device(self.device))
-        else:
+        if self.weights is not None:
             objective.load_state_dict(Store(self.store).get(self.weights).tensors)
         return objective.eval()
 
+    @torch.no_grad()
+    def calibrated_twin(self, training_samples: list[Samples]) -> Objective | None:
+        """The twin with the data's BatchNorm statistics, if it has such layers. That may help it or hurt it, and a
+        model must beat the better of the two: neither form has learned anything."""
+        objective = self.twin().load()
+        norms = [module for module in objective.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+        pool = Pool.of(training_samples, CALIBRATION_SAMPLES)
+        if not norms or len(pool) < 2:
+            return None
+        for norm in norms:
+            norm.momentum = None  # a plain average over the batches
+        generator = torch.Generator().manual_seed(0)
+        for places in np.array_split(np.arange(len(pool)), max(1, len(pool) // 64)):
+            objective.train()(pool.batch(places).to(torch.device(self.device)), generator)
+        return objective.eval()
 
-@torch.no_grad()
-def _calibrate(objective: Objective, pool: Pool, device: torch.device) -> None:
-    """Give BatchNorm the data's statistics. A run that learned nothing else must not beat its twin on those alone."""
-    norms = [module for module in objective.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
-    if not norms or len(pool) < 2:
-        return
-    for norm in norms:
-        norm.momentum = None
-    generator = torch.Generator().manual_seed(0)
-    for places in np.array_split(np.arange(len(pool)), max(1, len(pool) // 64)):
-        objective.train()(pool.batch(places).to(device), generator)
+
+def candidate_of(folder: RunFolder, run: Run, record: RoundRecord) -> Candidate:
+    return Candidate(
+        config=run.config,
+        spec=run.data.spec,
+        device=run.environment.device,
+        store=str(folder.store),
+        weights=record.result if record.round else None,
+    )

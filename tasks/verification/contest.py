@@ -79,7 +79,7 @@ def contest(
 
 def _probe(model: Candidate, data: PreparedData, ours: Candidate) -> Scores:
     pool, protocols = labelled_pool(data, ours.config.verification)
-    return protocols[0].scores(pool.embed(model.load([]).embedder()), "few_label")
+    return protocols[0].scores(pool.embed(model.load().embedder()), "few_label")
 
 
 def _not_comparable(why: str) -> Contest:

@@ -69,6 +69,9 @@ def merge_evaluation(
     store, config = Store(scratch), candidate.config
     threshold = objective_class(config).alignment_threshold
     held_out, matching = merge_held_out(parts_of(store, replies, "held_out"), threshold)
+    if candidate.weights is None:
+        calibrated = merge_held_out(parts_of(store, replies, "calibrated"), threshold)
+        held_out, matching = max((held_out, matching), calibrated, key=lambda form: form[1].mean)
     names = (reply.site for reply in replies)
     spectral = spectral_measures(zip(names, parts_of(store, replies, "spectral"), strict=True))
     recovered = None

@@ -28,7 +28,7 @@ def nearest_neighbours(candidate: Candidate, data: PreparedData) -> list[list[Pi
     gallery = Pool.of([Samples(site.train) for site in data.sites], GALLERY)
     if not len(queries):
         return []
-    embedder = candidate.load([]).embedder()
+    embedder = candidate.load().embedder()
     asked, known = queries.embed(embedder), gallery.embed(embedder)
     if not (np.isfinite(asked).all() and np.isfinite(known).all()):
         return []

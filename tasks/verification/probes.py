@@ -73,13 +73,15 @@ def run_probes(candidate: Candidate, data: PreparedData) -> Probing:
     pool, protocols = labelled_pool(data, candidate.config.verification)
     if not protocols:
         return Probing((), None)
-    training = [Samples(site.train) for site in data.sites]
-    features = [pool.embed(model.load(training).embedder()) for model in (candidate, candidate.twin())]
+    calibrated = candidate.calibrated_twin([Samples(site.train) for site in data.sites])
+    models = filter(None, (candidate.load(), candidate.twin().load(), calibrated))
+    features = [pool.embed(model.embedder()) for model in models]
     features.append(np.concatenate(list(_raw_features(pool))))
     probes, gains = [], []
     for protocol in protocols:
         for kind in KINDS:
-            trained, untrained, raw = (protocol.scores(each, kind) for each in features)
+            trained, *twins, raw = (protocol.scores(each, kind) for each in features)
+            untrained = (max if protocol.classify else min)(twins, key=lambda scores: scores.mean)
             if kind == "few_label":
                 gains.append(paired_gain(protocol.few_label_metric, protocol.classify, trained, untrained))
             low, high = trained.interval()

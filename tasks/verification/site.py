@@ -8,7 +8,7 @@ from jepaflow.configs.section import Value
 from jepaflow.configs.sharding import ShardingConfig
 from jepaflow.tasks.data.prepared import SiteData, Target
 from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.federation.update import joined
+from jepaflow.tasks.federation.update import joined, within
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.spectral.recoverability import recoverability_sums
 from jepaflow.tasks.spectral.similarity import cka_sums
@@ -47,12 +47,15 @@ class Sums(Value):
 def evaluate_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> Sums:
     torch.set_num_threads(request.threads)
     candidate, holdout = request.candidate, Samples(request.site.holdout)
-    objective = candidate.load([Samples(request.site.train)])
+    objective = candidate.load()
     pool = Pool.of([holdout], request.samples)
     sums = joined(
         held_out=held_out_sums(objective, pool),
         spectral=spectral_sums(objective, holdout, candidate.config, pool.rows),
     )
+    if candidate.weights is None:
+        calibrated = candidate.calibrated_twin([Samples(request.site.train)])
+        sums |= joined(calibrated=held_out_sums(calibrated, pool) if calibrated else within(sums, "held_out"))
     if request.targets:
         sums |= joined(recovery=recoverability_sums(objective, holdout, request.targets, candidate.config, pool.rows))
     return Sums(site=request.site.name, ref=Store(request.scratch).put(sums, SCRATCH_LAYOUT))
@@ -62,7 +65,7 @@ def compare_at_site(request: ComparisonRequest, heartbeat: Callable[[], None]) -
     torch.set_num_threads(request.ours.threads)
     sums, embeddings = {}, []
     for side, part in (("ours", request.ours), ("theirs", request.theirs)):
-        objective, pool = part.candidate.load([]), Pool.of([Samples(part.site.holdout)], part.samples)
+        objective, pool = part.candidate.load(), Pool.of([Samples(part.site.holdout)], part.samples)
         sums |= joined(**{side: held_out_sums(objective, pool)})
         embeddings.append(pool.embed(objective.embedder()))
     sums |= joined(cka=cka_sums(*embeddings))

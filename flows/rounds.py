@@ -1,0 +1,48 @@
+"""The rounds of the main flow: sites train, updates are screened and aggregated, and the result is measured."""
+
+import time
+
+from jepaflow.flows.runtime.progress import RoundProgress
+from jepaflow.flows.runtime.supervision import LiveRun
+from jepaflow.tasks.federation.attempts import round_requests
+from jepaflow.tasks.federation.journal import RoundRecord, read_journal
+from jepaflow.tasks.federation.task import aggregate_and_reshard, screen_updates, train_site
+from jepaflow.tasks.verification.candidate import candidate_of
+from jepaflow.tasks.verification.evaluation import GLANCE_SAMPLES, Evaluation, evaluation_requests
+from jepaflow.tasks.verification.task import evaluate_site, merge_sums
+
+
+def train_rounds(live: LiveRun, record: RoundRecord) -> tuple[RoundRecord, RoundRecord]:
+    """Go on from `record`; returns round 0 and the last round."""
+    folder, config = live.folder, live.run.config
+    with RoundProgress(live.run, record) as progress:
+        while record.round < config.federation.rounds and record.outcome != "stopped":
+            due = record.round and record.round % config.verification.every == 0
+            if due and not folder.evaluation(record.round).exists():
+                evaluate(live, record, final=False)
+
+            began = time.time()
+            requests, resting = round_requests(folder, live.run, read_journal(folder))
+            training = [train_site.submit(folder, request, live.workers) for request in requests]
+            live.mirror.keep_up()  # while the sites train
+            entries = screen_updates(folder, [*(site.result() for site in training), *resting])
+            record = aggregate_and_reshard(folder, entries, live.traces, began)
+            progress.show(record)
+    return read_journal(folder)[0], record
+
+
+def evaluate(live: LiveRun, record: RoundRecord, *, final: bool) -> Evaluation:
+    """A round's weights on the sites' held-out samples: a glance during training, in full at the end."""
+    folder, run = live.folder, live.run
+    samples = run.config.verification.max_samples if final else GLANCE_SAMPLES
+    recover = final and record.round > 0
+    requests = evaluation_requests(
+        candidate_of(folder, run, record),
+        run.data,
+        samples,
+        run.environment.threads,
+        str(folder.scratch),
+        recover=recover,
+    )
+    sums = [evaluate_site.submit(request, live.workers) for request in requests]
+    return merge_sums(folder, record, [site.result() for site in sums], recover)

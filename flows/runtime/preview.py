@@ -1,0 +1,73 @@
+"""What a run would do, without doing it."""
+
+import time
+from typing import Any
+
+import torch
+
+from jepaflow.configs.schema import Config
+from jepaflow.configs.workspace import Workspace
+from jepaflow.flows.runtime.launch import check_sources
+from jepaflow.flows.runtime.progress import describe_plan, duration
+from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.federation.run import Run, plan_run
+from jepaflow.tasks.training.device import autocast
+from jepaflow.tasks.training.loop import Training, train
+from jepaflow.tasks.training.optimizers import build_optimizer
+from jepaflow.tasks.training.order import SampleOrder
+
+WARM_UP_STEPS = 2
+TIMED_STEPS = 10
+LONGEST_TIMING = 3.0
+# Measured with the presets on two cores: start-up, evaluation and registration; and what a round costs besides steps.
+FIXED_SECONDS = 40
+ROUND_SECONDS = 0.5
+
+
+def preview(config: Config) -> dict[str, Any]:
+    """Fills the data cache, which the run then reuses, and times a few steps. No run is recorded."""
+    check_sources(config)
+    run = plan_run(config, prepare_data(config, Workspace.current().cache))
+    turns = -(-run.sites_a_round // run.workers)
+    expected = FIXED_SECONDS + config.federation.rounds * (ROUND_SECONDS + turns * run.local_steps * _time_a_step(run))
+    data = run.data
+    return {
+        "dry_run": True,
+        "input": data.spec.model_dump(),
+        "cache_bytes": data.cache_bytes,
+        "labels": [target.model_dump() for target in data.targets],
+        "sites": [
+            {"name": site.name, "samples": site.train.count, "held_out": site.holdout.count} for site in data.sites
+        ],
+        "parameters": run.parameters,
+        "expected_seconds": round(expected),
+        "notes": [
+            *describe_plan(run),
+            f"Cache: {data.cache_bytes / 1e6:,.1f} MB.",
+            f"Expected time: about {duration(expected)}.",
+        ],
+    }
+
+
+def _time_a_step(run: Run) -> float:
+    torch.set_num_threads(run.environment.threads)
+    device = torch.device(run.environment.device)
+    samples = Samples(max((site.train for site in run.data.sites), key=lambda selection: selection.count))
+    order, objective = SampleOrder(len(samples), run.config.train.batch_size, seed=0), run.untrained().to(device)
+    training = Training(
+        objective=objective,
+        optimizer=build_optimizer(objective, run.config.train),
+        batch=lambda step: samples.batch(order.rows(step)).to(device),
+        learning_rate=lambda step: 0.0,
+        total_steps=WARM_UP_STEPS + TIMED_STEPS,
+        generator=torch.Generator(),
+        precision=autocast(run.environment.precision, device),
+    )
+    times = []
+    for step in train(training, range(training.total_steps)):
+        step.outcome.loss.item()  # waits for the device
+        times.append(time.perf_counter())
+        if len(times) > WARM_UP_STEPS and times[-1] - times[0] > LONGEST_TIMING:
+            break
+    return (times[-1] - times[WARM_UP_STEPS - 1]) / (len(times) - WARM_UP_STEPS)

@@ -1,0 +1,69 @@
+"""What a person sees while the rounds go by, on stderr."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from jepaflow.tasks.federation.journal import RoundRecord
+from jepaflow.tasks.federation.run import Run
+
+LINES_IN_A_LOG = 10
+
+
+def describe_plan(run: Run) -> list[str]:
+    config, environment = run.config, run.environment
+    return [
+        *run.data.notes,
+        f"Model: {config.model.objective} on a {config.model.encoder}, {run.parameters:,} parameters.",
+        f"Training: {config.federation.rounds} rounds × {run.sites_a_round} sites × {run.local_steps} steps, on "
+        f"{environment.device} in {environment.precision} ({run.workers} at once, {environment.threads} threads each).",
+    ]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+class RoundProgress:
+    """One live line on a terminal; in a log, about ten lines in all."""
+
+    def __init__(self, run: Run, start: RoundRecord) -> None:
+        self._run, self._start, self._began = run, start.round, time.monotonic()
+        self._rounds = run.config.federation.rounds
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (BarColumn(20), TextColumn("{task.description}", markup=False))
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False, redirect_stdout=False)
+        self._line = self._bar.add_task(f"round {start.round}/{self._rounds}", total=self._rounds)
+
+    def __enter__(self) -> Self:
+        resumed = [f"Resuming after round {self._start}."] if self._start else []
+        self._console.print("\n".join([*describe_plan(self._run), *resumed]), style="dim")
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+        if error is None:
+            self._console.print("Evaluating on the held-out data…", style="dim")
+
+    def show(self, record: RoundRecord) -> None:
+        left = (time.monotonic() - self._began) / (record.round - self._start) * (self._rounds - record.round)
+        rejected = sum(not entry.accepted for entry in record.entries)
+        parts = [
+            f"round {record.round}/{self._rounds}",
+            f"loss {record.metrics['loss']:.4f}" if "loss" in record.metrics else "",
+            f"rank {record.metrics['effective_rank']:.1f}" if "effective_rank" in record.metrics else "",
+            f"{rejected} rejected" if rejected else "",
+            f"{duration(left)} left" if record.outcome == "applied" else record.outcome.replace("_", " "),
+        ]
+        text = "  ".join(filter(None, parts))
+        if self._console.is_terminal:
+            self._bar.update(self._line, completed=record.round, description=text, refresh=True)
+        elif record.round % -(-self._rounds // LINES_IN_A_LOG) == 0 or record.outcome != "applied":
+            self._console.print(text)

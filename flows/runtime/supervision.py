@@ -1,0 +1,76 @@
+"""Holding a run while it is live, so that however it ends, its folder and MLflow say so."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prefect.runtime import flow_run
+
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.files import locked
+from jepaflow.configs.workspace import RunFolder
+from jepaflow.flows.runtime.workers import LocalWorkers
+from jepaflow.tasks.federation.run import Run, load_run
+from jepaflow.tasks.federation.task import fault_report
+from jepaflow.tasks.federation.traces import SiteTraces
+from jepaflow.tasks.tracking.mirror import Mirror
+from jepaflow.tasks.tracking.results import Results
+from jepaflow.tasks.tracking.task import report
+
+
+@dataclass(frozen=True)
+class LiveRun:
+    folder: RunFolder
+    run: Run
+    workers: LocalWorkers
+    mirror: Mirror
+    traces: SiteTraces
+
+
+@contextlib.contextmanager
+def supervised(folder: RunFolder, workers: LocalWorkers, began: float) -> Iterator[LiveRun]:
+    """An exception leaves with the run's folder attached, as `run_folder`."""
+    with _sole_owner(folder):
+        run = load_run(folder)
+        folder.summary.unlink(missing_ok=True)
+        workers.limit(run.workers)
+        links = {"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": flow_run.ui_url or ""}
+        traces = SiteTraces(folder, [site.name for site in run.data.sites])
+        live = LiveRun(folder, run, workers, Mirror(folder, links), traces)
+        try:
+            yield live
+        except BaseException as error:
+            workers.close()
+            error.run_folder = folder  # type: ignore[attr-defined]
+            _report_failure(live, error, began)
+            raise
+
+
+@contextlib.contextmanager
+def _sole_owner(folder: RunFolder) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for tries_left in reversed(range(5)):  # `jepaflow runs` holds the lock for an instant
+            try:
+                stack.enter_context(locked(folder.lock, wait=False))
+                break
+            except BlockingIOError:
+                if not tries_left:
+                    raise InputError(f"run {folder.id} is still running. Wait for it, or stop it first.") from None
+                time.sleep(0.05)
+        yield
+
+
+def _report_failure(live: LiveRun, error: BaseException, began: float) -> None:
+    interrupted = not isinstance(error, Exception)
+    what = "Interrupted." if interrupted else f"{type(error).__name__}: {error}."
+    # Plain calls, not tasks: Prefect may be what broke.
+    try:
+        findings = fault_report.fn(live.folder, live.traces)
+        advice = f"{what} To go on: jepaflow run --resume {live.folder.id}"
+        report.fn(live.folder, Results(findings, live.traces.through(0), error=advice), live.mirror, began, interrupted)
+    except Exception as second:
+        print(f"The failure could not be fully recorded: {second}", file=sys.stderr)
+        with contextlib.suppress(Exception):
+            live.mirror.mark_failed()

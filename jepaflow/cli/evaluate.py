@@ -1,0 +1,58 @@
+"""`jepaflow evaluate`."""
+
+from jepaflow.cli.result import Result
+from jepaflow.cli.run import Repeated
+from jepaflow.configs.errors import InputError
+
+SETTABLE = ("data", "verification", "spectral", "views")
+
+
+def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
+    """Measure a registered model on the held-out part of some data, beside its untrained twin and the raw input.
+
+    Parameters
+    ----------
+    model
+        A model URI, such as models:/digits@champion.
+    data
+        The data: a folder or a file. May be repeated.
+    set
+        KEY=VALUE, for keys under data, views, verification and spectral, such as data.labels=labels.csv.
+    """
+    from jepaflow.configs.loading import parse_overrides
+
+    overrides = parse_overrides(set)
+    for key, _ in overrides:
+        if key.split(".")[0] not in SETTABLE:
+            raise InputError(f"--set {key}: is fixed by the model. Only keys under {', '.join(SETTABLE)} can be set.")
+    from rich.console import Group
+    from rich.text import Text
+
+    from jepaflow.cli.verdict import table
+    from jepaflow.running import resolve_config
+    from jepaflow.tasks.tracking.assessment import assess
+    from jepaflow.tasks.tracking.registry import load_model
+    from jepaflow.tasks.tracking.wording import PROBE_COLUMNS, figure, printable, probe_row
+
+    stored = load_model(model)
+    trained_on = stored.card.config
+    alone = [("federation", {"sites": 1, "partition": "iid", "aggregator": "fedavg", "mixing": False}), ("inject", [])]
+    config = resolve_config(trained_on, data, [*alone, *overrides])
+    if config.data.source != trained_on.data.source:  # the training data's tables say nothing of other data
+        config = resolve_config(trained_on, data, [*alone, ("data", {"labels": "auto", "group": None}), *overrides])
+    result = assess(stored, config)
+
+    measures = [
+        [name, figure(value), figure(result["untrained"].get(name))] for name, value in result["trained"].items()
+    ]
+    recovered = [
+        [attribute, figure(values["energy_ratio"]), figure(values["in_sample"])]
+        for attribute, values in result["recoverability"].items()
+    ]
+    tables = [
+        (("measure", "trained", "untrained"), measures),
+        (PROBE_COLUMNS, [probe_row(probe) for probe in result["probes"]]),
+        (("attribute", "energy ratio", "in sample"), recovered),
+    ]
+    notes = Text(printable("\n".join([*result["notes"], result["verification"]["checks"][-1]["reason"]])))
+    return Result({"model_uri": model, **result}, Group(notes, *(table(*each) for each in tables if each[1])))

@@ -1,0 +1,56 @@
+"""`jepaflow runs`."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from jepaflow.cli.result import Result
+
+if TYPE_CHECKING:
+    from jepaflow.configs.workspace import RunFolder
+
+
+def runs(*, limit: int = 20) -> Result:
+    """List recent runs: status, headline figure and top finding.
+
+    Parameters
+    ----------
+    limit
+        The most runs to show.
+    """
+    from jepaflow.cli.verdict import table
+    from jepaflow.configs.workspace import Workspace
+    from jepaflow.tasks.tracking.wording import figure
+
+    workspace = Workspace.current()
+    listed = [_describe(folder) for folder in workspace.runs()[: max(0, limit)]]
+    rows = [
+        [
+            run["run_id"][:8],
+            run["started"][:16].replace("T", " "),
+            run["status"],
+            (run["model_uri"] or run["name"]).removeprefix("models:/"),
+            " vs ".join(figure(gain[side], gain["metric"]) for side in ("ours", "theirs")) if gain else "",
+            run["top_finding"] or "",
+        ]
+        for run in listed
+        for gain in [run["headline"]]
+    ]
+    columns = ("run", "started", "status", "model", "vs untrained", "top finding")
+    return Result({"runs": listed}, table(columns, rows) if rows else f"No runs in {workspace.path} yet.")
+
+
+def _describe(folder: "RunFolder") -> dict[str, Any]:
+    from jepaflow.configs.yaml_reader import read_yaml
+    from jepaflow.tasks.tracking.summary import Summary
+
+    summary = Summary.read(folder.summary) if folder.summary.exists() else None
+    alarms = [finding["cause"] for finding in summary.faults if finding["severity"] != "info"] if summary else []
+    return {
+        "run_id": folder.id,
+        "name": summary.name if summary else read_yaml(folder.config)["name"],
+        "started": datetime.fromtimestamp(folder.start.stat().st_mtime).astimezone().isoformat(timespec="seconds"),
+        "status": summary.status if summary else "running" if folder.is_live() else "interrupted",
+        "model_uri": summary.model_uri if summary else None,
+        "headline": summary.verification["gain"] if summary else None,
+        "top_finding": alarms[0] if alarms else None,
+    }

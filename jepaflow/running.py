@@ -1,0 +1,46 @@
+"""`jepaflow.run`."""
+
+import os
+from collections.abc import Sequence
+
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.loading import DEFAULT_PRESET, PRESETS, ConfigSource, Overrides, load_config, parse_overrides
+from jepaflow.configs.schema import Config
+from jepaflow.configs.workspace import Workspace
+from jepaflow.flows.runtime import launch
+from jepaflow.tasks.tracking.summary import Summary
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def run(
+    config_or_preset: ConfigSource | None = None,
+    *,
+    data: Paths | None = None,
+    set: Overrides = (),
+    resume: str | None = None,
+) -> Summary:
+    """Train, verify and register, as `jepaflow run` does, and return the summary.
+
+    `config_or_preset` is a preset's name, a YAML file, a mapping, or an earlier run whose config is used again. `set`
+    maps dotted keys to values. A rejected or aborted run returns too: look at `.status`. Bad input raises InputError.
+    """
+    if resume is None:
+        return launch.start(resolve_config(config_or_preset, data, set))
+    if config_or_preset is not None or data or set:
+        raise InputError(
+            f"--resume keeps the run's config. To change it, start a new run: jepaflow run {resume} --set…"
+        )
+    return launch.resume(Workspace.current().find_run(resume))
+
+
+def resolve_config(source: ConfigSource | None, data: Paths | None, overrides: Overrides) -> Config:
+    if isinstance(source, str) and source not in PRESETS and not os.path.exists(source):  # noqa: PTH110 (takes any text)
+        workspace = Workspace.current()
+        if source == "last" or workspace.matching_runs(source):
+            source = workspace.find_run(source).config
+    paths = [data] if isinstance(data, str | os.PathLike) else list(data or ())
+    changes = [("data.source", paths[0] if len(paths) == 1 else paths)] if paths else []
+    # Data without a config means images: the demo's views and sizes suit only its digits.
+    default = "images" if paths else DEFAULT_PRESET
+    return load_config(default if source is None else source, [*changes, *parse_overrides(overrides)])

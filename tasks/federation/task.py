@@ -1,0 +1,51 @@
+"""A round's stages, as Prefect tasks. They take the run's folder, and read what they need from it."""
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from jepaflow.configs.files import strict_json, write_atomically
+from jepaflow.configs.workspace import RunFolder
+from jepaflow.tasks.faults.diagnosis import diagnose_run
+from jepaflow.tasks.faults.finding import Finding
+from jepaflow.tasks.federation.attempts import ask_site
+from jepaflow.tasks.federation.findings import run_findings
+from jepaflow.tasks.federation.journal import RoundRecord, read_journal
+from jepaflow.tasks.federation.messages import Entry, SiteReply, SiteRequest
+from jepaflow.tasks.federation.placement import Placement
+from jepaflow.tasks.federation.rehearsal import collude
+from jepaflow.tasks.federation.rounds import close_round, open_journal
+from jepaflow.tasks.federation.run import load_run
+from jepaflow.tasks.federation.screening import screen
+from jepaflow.tasks.federation.traces import SiteTraces
+
+
+@task(name="shard-weights", cache_policy=NO_CACHE)
+def shard_weights(folder: RunFolder) -> RoundRecord:
+    return open_journal(folder, load_run(folder))
+
+
+@task(name="train-site", task_run_name="train-site-{request.site}-round-{request.round}", cache_policy=NO_CACHE)
+def train_site(folder: RunFolder, request: SiteRequest, placement: Placement) -> SiteReply:
+    return ask_site(placement, request, load_run(folder).config.federation)
+
+
+@task(name="screen-updates", cache_policy=NO_CACHE)
+def screen_updates(folder: RunFolder, replies: list[SiteReply]) -> list[Entry]:
+    run, history = load_run(folder), read_journal(folder)
+    return screen(folder, run, history, collude(folder, run, history, replies))
+
+
+@task(name="aggregate", cache_policy=NO_CACHE)
+def aggregate_and_reshard(folder: RunFolder, entries: list[Entry], traces: SiteTraces, began: float) -> RoundRecord:
+    run = load_run(folder)
+    findings = diagnose_run(traces.through(len(read_journal(folder))), run.config)
+    return close_round(folder, run, entries, findings, began)
+
+
+@task(name="fault-report", cache_policy=NO_CACHE)
+def fault_report(folder: RunFolder, traces: SiteTraces) -> list[Finding]:
+    run, history = load_run(folder), read_journal(folder)
+    # One round past the journal: a run that crashed may have the cause in the round that it did not finish.
+    findings = run_findings(run, history, diagnose_run(traces.through(len(history)), run.config))
+    write_atomically(folder.faults, strict_json({"format": 1, "findings": [each.model_dump() for each in findings]}))
+    return findings

@@ -1,0 +1,58 @@
+"""Reaching MLflow: the server that the environment names, or else the workspace's own database."""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+from typing import TYPE_CHECKING
+
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.files import locked
+from jepaflow.configs.workspace import Workspace, turn_telemetry_off
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+LONGEST_KEY = 250
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{Workspace.current().mlflow_database}"
+
+
+def mlflow_client() -> "MlflowClient":
+    return _client(tracking_uri())
+
+
+@functools.cache
+def _client(uri: str) -> "MlflowClient":
+    turn_telemetry_off()
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    from mlflow import MlflowClient
+
+    for name in ("mlflow", "alembic"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    # Processes that race to create a SQLite store crash.
+    with locked(Workspace.current().lock("mlflow")) if uri.startswith("sqlite") else contextlib.nullcontext():
+        client = MlflowClient(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+        client.search_registered_models(max_results=1)
+    return client
+
+
+def experiment_id(name: str) -> str:
+    client, workspace = mlflow_client(), Workspace.current()
+    with locked(workspace.lock("mlflow")):
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            # Without a server, and left alone, MLflow would put artifacts in the user's ./mlruns.
+            served = tracking_uri().startswith(("http", "databricks"))
+            return client.create_experiment(name, None if served else workspace.mlflow_artifacts.as_uri())
+    if experiment.lifecycle_stage != "active":
+        raise InputError(f"tracking.experiment: {name!r} was deleted in MLflow. Restore it, or choose another name.")
+    return experiment.experiment_id
+
+
+def key_part(text: str) -> str:
+    """A user's name as one part of a metric's, param's or tag's key, which may hold few kinds of character."""
+    return re.sub(r"[^\w \-]", lambda match: f"_{ord(match[0]):x}", text)[: LONGEST_KEY // 2] or "_"

@@ -1,0 +1,179 @@
+"""MLflow as a mirror of the run's folder.
+
+Each metric carries its round's time from the journal, and MLflow keeps one copy of identical points, so anything may be
+sent again: after an outage, or on resume.
+"""
+
+import importlib.metadata
+import json
+import math
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jepaflow.configs.workspace import RunFolder, Workspace
+from jepaflow.tasks.federation.journal import RoundRecord, read_journal
+from jepaflow.tasks.federation.run import Run, load_run
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.tracking.client import experiment_id, key_part, mlflow_client
+from jepaflow.tasks.tracking.summary import Summary
+from jepaflow.tasks.verification.evaluation import RoundEvaluation
+
+LONGEST_VALUE = 6000
+
+
+def create_mlflow_run(run: Run) -> str:
+    client, config = mlflow_client(), run.config
+    tags = {".".join(map(key_part, key.split("."))): str(value) for key, value in config.tracking.tags.items()}
+    run_id = client.create_run(
+        experiment_id(config.experiment), tags=tags | _code_version(), run_name=config.tracking.run_name
+    ).info.run_id
+    from mlflow.entities import Param
+
+    facts = {
+        "parameter_count": run.parameters,
+        "data_fingerprint": run.data.fingerprint,
+        "code_version": " ".join(_code_version().values()),
+        "local_steps": run.local_steps,
+        "environment": run.environment.model_dump(),
+    }
+    params = _flatten(config.model_dump(mode="json") | facts)
+    client.log_batch(run_id, params=[Param(key, value[:LONGEST_VALUE]) for key, value in params])
+    return run_id
+
+
+def mark_interrupted_runs(workspace: Workspace) -> None:
+    """A process that was killed outright could not say so itself."""
+    from mlflow.exceptions import MlflowException
+
+    client = mlflow_client()
+    for folder in workspace.runs():
+        if not folder.summary.exists() and not folder.is_live():
+            try:
+                if client.get_run(folder.id).info.status == "RUNNING":
+                    client.set_tag(folder.id, "status", "interrupted")
+                    client.set_terminated(folder.id, "KILLED")
+            except MlflowException:
+                continue  # it was tracked elsewhere
+
+
+class Mirror:
+    def __init__(self, folder: RunFolder, links: Mapping[str, str]) -> None:
+        self._folder, self._run, self._client = folder, load_run(folder), mlflow_client()
+        self._rounds_sent = 0
+        self._evaluations_sent: set[Path] = set()
+        self._warned = False
+        self._client.update_run(folder.id, status="RUNNING")
+        self._tag({**links, "status": "running"})
+        self._client.log_artifact(folder.id, str(folder.config))
+
+    def keep_up(self) -> None:
+        """Training goes on through an outage; what could not be sent goes with a later round."""
+        try:
+            self._send_metrics()
+        except Exception as error:
+            if not self._warned:
+                print(f"MLflow is not answering ({type(error).__name__}); metrics will follow.", file=sys.stderr)
+            self._warned = True
+
+    def close(self, summary: Summary, interrupted: bool) -> None:
+        folder, client = self._folder, self._client
+        if history := self._send_metrics():
+            manifest = Store(str(folder.store)).manifest(history[-1].result)
+            client.log_text(folder.id, manifest.model_dump_json(indent=1), "manifest.json")
+            self._log(history[-1], _final_metrics(summary))
+        client.log_text(folder.id, summary.model_dump_json(indent=1), "summary.json")
+        for path in (folder.report, folder.faults):
+            client.log_artifact(folder.id, str(path))
+        causes = [finding["cause"] for finding in summary.faults if finding["severity"] != "info"]
+        tags = {
+            "status": summary.status,
+            "top_cause": causes[0] if causes else "none",
+            "mlflow.note.content": f"    {summary.status}: {' '.join(summary.reason.split())}",  # indented: not Markdown
+        }
+        self._tag(tags | {key: summary[key] for key in ("weights_hash", "journal_head", "model_uri") if summary[key]})
+        if summary.rejections:
+            client.log_text(folder.id, json.dumps(summary.rejections, indent=1), "rejections.json")
+        broke = summary.status in ("failed", "aborted")
+        client.set_terminated(folder.id, "KILLED" if interrupted else "FAILED" if broke else "FINISHED")
+
+    def mark_failed(self) -> None:
+        self._client.set_terminated(self._folder.id, "FAILED")
+
+    def _send_metrics(self) -> list[RoundRecord]:
+        history = read_journal(self._folder)
+        for record in history[self._rounds_sent :]:
+            # A stopped round is tried again on resume, and would then have two values.
+            if record.entries and record.outcome != "stopped":
+                self._log(record, self._round_metrics(record))
+            self._rounds_sent += 1
+        for record in history:
+            path = self._folder.evaluation(record.round)
+            if path not in self._evaluations_sent and path.exists():
+                self._log(record, RoundEvaluation.read(path).metrics)
+                self._evaluations_sent.add(path)
+        return history
+
+    def _round_metrics(self, record: RoundRecord) -> dict[str, float]:
+        metrics = {f"train/{name}": value for name, value in record.metrics.items()} | {
+            "federation/round": record.round,
+            "federation/seconds": record.seconds,
+            "federation/accepted": sum(entry.accepted for entry in record.entries),
+            "federation/rejected": sum(not entry.accepted for entry in record.entries),
+            "federation/rolled_back": record.outcome == "rolled_back",
+            "federation/bytes_up": sum(entry.bytes_up for entry in record.entries),
+        }
+        for entry in record.entries if len(self._run.data.sites) > 1 else ():
+            site = key_part(self._run.data.sites[entry.site].name)
+            reported = entry.reply.metrics | {"accepted": entry.accepted}
+            metrics |= {f"sites/{site}/{key_part(name)}": value for name, value in reported.items()}
+        return metrics
+
+    def _log(self, record: RoundRecord, values: Mapping[str, float | None]) -> None:
+        from mlflow.entities import Metric
+
+        finite = {key: float(value) for key, value in values.items() if value is not None and math.isfinite(value)}
+        points = [Metric(key, value, int(record.time * 1000), record.samples_seen) for key, value in finite.items()]
+        self._client.log_batch(self._folder.id, metrics=points)
+
+    def _tag(self, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        self._client.log_batch(self._folder.id, tags=[RunTag(key, text[:LONGEST_VALUE]) for key, text in tags.items()])
+
+
+def _final_metrics(summary: Summary) -> dict[str, float | None]:
+    if not summary.verification["checks"] or summary.status == "aborted":
+        return {}
+    gain = summary.verification["gain"]
+    metrics = {"gate/trained": gain["ours"], "gate/untrained": gain["theirs"], "gate/gain": gain["gain"]}
+    for probe in summary.probes:
+        prefix = f"probe/{key_part(probe['target'])}/{probe['kind']}"
+        metrics |= {f"{prefix}/{side}": probe[side] for side in ("trained", "untrained", "raw")}
+    for attribute, values in summary.recoverability.items():
+        metrics[f"recoverability/{key_part(attribute)}"] = values["energy_ratio"]
+    return metrics | {"spectral/cka_champion": (summary.champion or {}).get("cka")}
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key_part(key)}.")
+        else:
+            yield prefix + key_part(key), value if isinstance(value, str) else json.dumps(value)
+
+
+def _code_version() -> dict[str, str]:
+    """The release, and the commit too for a checkout or an install from git."""
+    distribution = importlib.metadata.distribution("jepaflow")
+    commit = json.loads(distribution.read_text("direct_url.json") or "{}").get("vcs_info", {}).get("commit_id")
+    root = Path(__file__).resolve().parents[2]
+    if not commit and (root / ".git").exists():
+        describe = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40"]
+        try:
+            commit = subprocess.run(describe, capture_output=True, text=True, check=True).stdout.strip()
+        except (OSError, subprocess.CalledProcessError):
+            commit = None
+    return {"jepaflow.version": distribution.version} | ({"mlflow.source.git.commit": commit} if commit else {})

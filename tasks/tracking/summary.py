@@ -1,0 +1,39 @@
+"""How a run ended: what `run --json` prints, and `summary.json` holds."""
+
+from typing import Any, Literal
+
+from jepaflow.configs.section import Value
+
+Status = Literal["promoted", "registered", "rejected", "aborted", "failed", "skipped"]
+Fields = dict[str, Any]
+
+
+class Summary(Value):
+    """Plain data throughout, so that reading one needs neither torch nor MLflow. docs/reference.md lists the keys."""
+
+    format: int = 1
+    run_id: str
+    run_dir: str
+    name: str
+    status: Status
+    reason: str
+    report: str
+    model_uri: str | None
+    weights_hash: str | None
+    journal_head: str | None
+    verification: Fields
+    probes: list[Fields]
+    spectral: Fields
+    recoverability: Fields
+    champion: Fields | None
+    faults: list[Fields]
+    sites: list[Fields]
+    rejections: list[Fields]
+    seconds: dict[str, float]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.model_dump()[key]
+
+    @property
+    def passed(self) -> bool:
+        return self.status in ("promoted", "registered")

@@ -1,0 +1,56 @@
+"""Evaluation and the gate, as Prefect tasks."""
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from jepaflow.configs.files import write_atomically
+from jepaflow.configs.workspace import RunFolder
+from jepaflow.models.objectives.registry import objective_class
+from jepaflow.tasks.faults.finding import Finding
+from jepaflow.tasks.federation.journal import RoundRecord, read_journal
+from jepaflow.tasks.federation.placement import Placement, SiteFailure
+from jepaflow.tasks.federation.run import load_run
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.verification.candidate import candidate_of
+from jepaflow.tasks.verification.evaluation import Evaluation, RoundEvaluation, merge_evaluation
+from jepaflow.tasks.verification.gate import Verification, verify
+from jepaflow.tasks.verification.neighbours import Picture, nearest_neighbours
+from jepaflow.tasks.verification.probes import Probing, run_probes
+from jepaflow.tasks.verification.scores import Gain
+from jepaflow.tasks.verification.site import EvaluationRequest, Sums
+
+
+@task(name="evaluate-site", cache_policy=NO_CACHE, retries=1)
+def evaluate_site(request: EvaluationRequest, placement: Placement) -> Sums:
+    try:
+        return placement.call("evaluate", request, Sums, None)
+    except SiteFailure as failure:
+        raise RuntimeError(f"{request.site.name} could not evaluate: {failure}") from None
+
+
+@task(name="spectral-evaluation", cache_policy=NO_CACHE)
+def merge_sums(folder: RunFolder, record: RoundRecord, sums: list[Sums], recover: bool) -> Evaluation:
+    run = load_run(folder)
+    candidate = candidate_of(folder, run, record)
+    evaluation = merge_evaluation(candidate, run.data, sums, str(folder.scratch), recover=recover)
+    path = folder.evaluation(record.round)
+    if record.outcome != "stopped" and not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, RoundEvaluation(round=record.round, metrics=evaluation.scalars()).model_dump_json())
+    return evaluation
+
+
+@task(name="probe", cache_policy=NO_CACHE)
+def probe(folder: RunFolder) -> tuple[Probing, list[list[Picture]]]:
+    run = load_run(folder)
+    candidate = candidate_of(folder, run, read_journal(folder)[-1])
+    return run_probes(candidate, run.data), nearest_neighbours(candidate, run.data)
+
+
+@task(name="verify", cache_policy=NO_CACHE)
+def verify_model(
+    folder: RunFolder, trained: Evaluation, untrained: Evaluation, gain: Gain | None, findings: list[Finding]
+) -> Verification:
+    weights = Store(str(folder.store)).get(read_journal(folder)[-1].result).tensors
+    threshold = objective_class(load_run(folder).config).alignment_threshold
+    return verify(weights, trained, untrained, gain, findings, threshold)

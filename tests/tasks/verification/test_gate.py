@@ -1,0 +1,108 @@
+"""The gate, on encoders that were really trained, or really ruined, on real digits."""
+
+import functools
+
+import pytest
+import torch
+
+from jepaflow.configs.loading import load_config
+from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.training.device import autocast
+from jepaflow.tasks.training.loop import Training, train
+from jepaflow.tasks.training.optimizers import build_optimizer
+from jepaflow.tasks.training.order import SampleOrder
+from jepaflow.tasks.verification.candidate import Candidate
+from jepaflow.tasks.verification.evaluation import evaluation_requests, merge_evaluation
+from jepaflow.tasks.verification.gate import verify
+from jepaflow.tasks.verification.probes import run_probes
+from jepaflow.tasks.verification.site import SCRATCH_LAYOUT, evaluate_site
+
+SMALL = ["federation.sites=1", "model.width=32", "model.depth=3", "model.projector=[64, 16]"]
+
+
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gate")
+    config, scratch = load_config("digits", SMALL), str(folder / "scratch")
+    data = prepare_data(config, folder / "cache")
+
+    def trained(steps, lr, *overrides):
+        objective, samples = build_objective(load_config(config, overrides), data.spec), Samples(data.sites[0].train)
+        order = SampleOrder(len(samples), 64, seed=0)
+        training = Training(
+            objective=objective,
+            optimizer=build_optimizer(objective, config.train),
+            batch=lambda step: samples.batch(order.rows(step)),
+            learning_rate=lambda step: lr * (1 - step / steps),
+            total_steps=steps,
+            generator=torch.Generator().manual_seed(0),
+            precision=autocast("float32", torch.device("cpu")),
+        )
+        for _ in train(training, range(steps)):
+            pass
+        return objective.weights()
+
+    def constant():
+        return {name: torch.full_like(value, name.endswith(("bias", "var"))) for name, value in trained(0, 0).items()}
+
+    recipes = {
+        "healthy": lambda: trained(400, 8e-3),
+        "untrained": lambda: trained(0, 0),
+        "only_batchnorm_moved": lambda: trained(40, 0),
+        "constant": constant,
+        "collapsed": lambda: trained(150, 3e-2, "model.sigreg_weight=0"),
+        "non_finite": lambda: {name: value / 0 if "0.weight" in name else value for name, value in constant().items()},
+    }
+
+    def evaluate(candidate):
+        sums = [evaluate_site(each, lambda: None) for each in evaluation_requests(candidate, data, 999, 1, scratch)]
+        return merge_evaluation(candidate, data, sums, scratch)
+
+    twin = Candidate(config=config, spec=data.spec, device="cpu", store=scratch, weights=None)
+    untrained = evaluate(twin)
+
+    @functools.cache
+    def measured(recipe):
+        weights = recipes[recipe]()
+        candidate = twin.model_copy(update={"weights": Store(scratch).put(weights, SCRATCH_LAYOUT)})
+        return weights, evaluate(candidate), run_probes(candidate, data).gain
+
+    def judged(recipe, labels):
+        weights, evaluation, gain = measured(recipe)
+        return verify(weights, evaluation, untrained, gain if labels else None, [], 0.5)
+
+    return judged
+
+
+def failed(verification):
+    return {check.name for check in verification.checks if check.result == "fail"}
+
+
+@pytest.mark.parametrize("labels", [True, False])
+class TestWithLabelsAndWithout:
+    def test_an_encoder_that_learned_passes(self, judge, labels):
+        verification = judge("healthy", labels)
+        assert verification.passed, verification.checks
+        assert verification.gain.metric.startswith("accuracy" if labels else "matching")
+
+    def test_a_constant_encoder_aligns_perfectly_and_is_rejected(self, judge, labels):
+        verification = judge("constant", labels)
+        assert verification.alignment_score == pytest.approx(100)
+        assert failed(verification) == {"feature_spread", "target_spread", "rankme", "gain_over_untrained"}
+
+    @pytest.mark.parametrize("recipe", ["untrained", "only_batchnorm_moved"])
+    def test_an_untrained_encoder_is_rejected(self, judge, labels, recipe):
+        verification = judge(recipe, labels)
+        assert not verification.passed
+        assert verification.checks[-1].result != "pass"
+
+    def test_an_encoder_that_collapsed_in_training_is_rejected(self, judge, labels):
+        verification = judge("collapsed", labels)
+        assert verification.cosine_similarity > 0.95
+        assert failed(verification) & {"feature_spread", "target_spread", "rankme"}
+
+    def test_non_finite_weights_are_rejected(self, judge, labels):
+        assert "finite_weights" in failed(judge("non_finite", labels))
