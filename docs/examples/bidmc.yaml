@@ -10,4 +10,4 @@ data:
   group:
     path: ../../../shared/data/bidmc/*_Fix.txt
     pattern: 'matched wdb ID: (\S+)'
-  holdout: 0.25
+  holdout: 0.3

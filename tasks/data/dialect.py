@@ -89,7 +89,10 @@ def seconds_per_unit(heading: str) -> float:
 
 def numbers(texts: Sequence[str], decimal: str | None = None) -> np.ndarray:
     """float64, NaN where a text is no number. Raises ValueError where the decimal mark could be either."""
-    bare = [re.sub(r"(?<=\d)[ '’\u202f](?=\d{3})|^'", "", text.replace("−", "-")) for text in texts]
+    bare = [
+        re.sub(r"(?<=\d)[ '’\u202f](?=\d{3})|^'", "", unicodedata.normalize("NFKC", text).replace("−", "-"))
+        for text in texts
+    ]
     if decimal is None:
         commas = [text for text in bare if "," in text and any(_number(text, mark) is not None for mark in ".,")]
         by_comma = any(_number(text, ".") is None for text in commas)

@@ -36,7 +36,7 @@ def groups_of(config: str | GroupConfig, found: Found, labels: tuple[Table, Matc
         table = _searched(config.path, config.pattern) if config.pattern else found.table(config)
         match = match_rows(table, config.id, found.index, "data.group")
         heading = config.pattern or table.heading(config.column or "", "data.group.column")
-        how = f"by {heading!r} in {Path(table.path).name} ({match.note})"
+        how = f"by {'a pattern' if config.pattern else repr(heading)} in {Path(table.path).name} ({match.note})"
         keys, notes = _keys(_from_rows(table, match, heading, found), found, how)
         return Groups(keys, GROUP_PREFIX + (config.pattern or heading_key(heading)), notes, files=table.files)
     if labels and (column := labels[0].find(config)):

@@ -7,7 +7,7 @@ from jepaflow.tasks.data.listing import File
 from jepaflow.tasks.data.modality import Modality
 from jepaflow.tasks.data.packs import Decoded
 from jepaflow.tasks.data.prepared import RecordReport
-from jepaflow.tasks.data.wording import counted, listed
+from jepaflow.tasks.data.wording import counted, listed, printable
 
 MAX_RECORDS_NAMED = 200
 
@@ -17,8 +17,8 @@ def unreadable_error(unreadable: dict[File, str], modality: Modality, *, skippab
     them = "it" if len(lines) == 1 else "them"
     fix = f"Remove {them}, or set data.on_unreadable: skip." if skippable else "Nothing else is left to read."
     if len(lines) == 1:
-        return InputError(f"{lines[0]} {fix}")
-    return InputError("\n".join([f"{len(lines):,} files cannot be read. {fix}", *lines]))
+        return InputError(f"{printable(lines[0])} {fix}")
+    return InputError("\n".join([f"{len(lines):,} files cannot be read. {fix}", *map(printable, lines)]))
 
 
 def record_reports(decoded: dict[File, Decoded], unreadable: dict[File, str]) -> tuple[RecordReport, ...]:
@@ -37,7 +37,7 @@ def no_usable_record(paths: Sequence[str], records: Sequence[RecordReport]) -> I
         f"{listed(paths)}: no usable recording with both an ECG and a PPG. "
         "If they have other names, set data.signals.ecg and data.signals.ppg."
     )
-    return InputError("\n".join([heading, *lines[:MAX_RECORDS_NAMED], *rest]))
+    return InputError("\n".join([heading, *map(printable, lines[:MAX_RECORDS_NAMED]), *rest]))
 
 
 def loss_notes(records: Sequence[RecordReport], unreadable: dict[File, str]) -> list[str]:

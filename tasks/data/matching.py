@@ -55,7 +55,9 @@ class Names:
         return len(SPELLINGS), self._starts.get(_no_zeros(text), []) if self.prefixes else []
 
     def __contains__(self, text: str) -> bool:
-        return bool(self.find(text)[1])
+        """Whether a text is surely a name: the heading `record` also starts `record_01`."""
+        level, places = self.find(text)
+        return bool(places) and (level < len(SPELLINGS) or any(map(str.isdigit, text)))
 
     def _index(self, level: int) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
         if level not in self._indexes:

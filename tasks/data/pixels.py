@@ -48,9 +48,9 @@ def white_of(dtype: np.dtype, low: float, high: float) -> int:
     if not np.isfinite([low, high]).all():
         raise ValueError("it holds NaN or infinite values")
     whites = {"b": (1,), "f": (1, 255, 65535)}.get(dtype.kind, (255, 65535))
+    overshoots = dtype.kind == "f" and 1 + ROUNDING < high < 2  # surely not a nearly black image on 0–255
     for white in whites:
-        slack = ROUNDING * white if dtype.kind == "f" else 0
-        if -slack <= low and high <= white + slack:
+        if low >= -ROUNDING and high <= white + ROUNDING and not overshoots:
             return white
     raise ValueError(f"its values run from {low:g} to {high:g}; scale them to 0–1, 0–255 or 0–65535")
 

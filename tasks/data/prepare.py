@@ -95,7 +95,11 @@ def _datasets(
 ) -> tuple[dict[str, Dataset], list[str]]:
     """Every source's prepared folder, all with samples of one shape, and notes. The first note is that shape."""
     pointers = {name: pointer_of(source, config, spec, cache) for name, source in sources.items()}
-    ready = {name: found for name in sources if (found := already_prepared(sources[name], pointers[name], cache))}
+    ready = {}
+    for name, source in sources.items():
+        pointer = pointers[name] if pointers[name].exists() else pointer_of(source, config, None, cache)
+        if found := already_prepared(source, pointer, cache):
+            ready[name] = found
     raw = {name: survey_source(source, modality, cache) for name, source in sources.items() if name not in ready}
     headers = [item.header for source in raw.values() for item in source.files]
     if raw and not headers:
@@ -109,7 +113,7 @@ def _datasets(
         ready[name] = assemble(source, modality, layout, config, cache)
         pointers[name].parent.mkdir(exist_ok=True)
         write_atomically(pointers[name], ready[name][0].folder.name)
-    notes = [modality.describe(layout, headers)]
+    notes = [modality.describe(next(iter(ready.values()))[0].description.layout, headers)]
     for name in sources:
         dataset, cache_note = ready[name]
         notes += [f"{name}: {note}" if name else note for note in (*dataset.description.notes, cache_note)]

@@ -7,8 +7,9 @@ from jepaflow.tasks.data.modality import DROP_REASONS
 GAP, FLAT, CLIPPED = (DROP_REASONS.index(reason) for reason in ("gap", "flat", "clipped"))
 FLAT_SECONDS = 1.0  # a live sensor's noise moves its last bit well within this
 CLIPPED_SECONDS = 0.2  # longer than the crest of a coarsely quantised pulse
-CLIPPED_SHARE = 0.1  # of a window, in shorter stretches at its very top or bottom
+CLIPPED_SHARE = 0.25  # of a window, in shorter stretches; monitors often trim less than this from every beat
 BASELINE_BAND = 0.25  # an extreme this near the median, as a share of the range, is a quiet baseline and no rail
+LIMITS = [FLAT_SECONDS, CLIPPED_SECONDS, CLIPPED_SHARE, BASELINE_BAND]  # part of the cache's key
 
 
 def run_lengths(values: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.listing import File, suffix_of
 from jepaflow.tasks.data.modality import Block, Layout, Unusable
 from jepaflow.tasks.data.parallel import attempt
+from jepaflow.tasks.data.quality import LIMITS
 from jepaflow.tasks.data.readers.wfdb_record import segments
 from jepaflow.tasks.data.recording import MAX_RATE, Stream, find_channel
 from jepaflow.tasks.data.windows import Cutting, as_block, cut_windows, filtered
@@ -65,7 +66,7 @@ class Recordings:
         rate, size = self.config.rate, (round(self.config.window * self.config.rate),)
         spec = spec or InputSpec(kind="signal", channels=SIGNALS, size=size, mean=(), std=(), rate=rate)
         count = len(spec.channels)
-        settings = self.config.model_dump(mode="json", exclude={"rate", "window"})
+        settings = self.config.model_dump(mode="json", exclude={"rate", "window"}) | {"quality": LIMITS}
         settings["stride"] = self.config.stride or spec.size[0] / (spec.rate or rate)
         standardised = spec.model_copy(update={"mean": (0.0,) * count, "std": (1.0,) * count})
         return Layout(spec=standardised, dtype="float16", settings=settings)

@@ -1,5 +1,6 @@
 """What a source's paths hold: raw files to decode, or a prepared folder."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,8 +71,8 @@ def survey_source(config: SourceConfig, modality: Modality, cache: Path) -> RawS
 
     unreadable: dict[File, str] = {}
     paths, labels = paths_of(config), labels_of(config)
-    found = [surveyed(path, _prefix(path) if len(paths) > 1 else "") for path in paths]
-    second = surveyed(labels.path, _prefix(labels.path)) if labels and Path(labels.path).is_dir() else ([], [])
+    found = [surveyed(path, _prefix(path, paths) if len(paths) > 1 else "") for path in paths]
+    second = surveyed(labels.path, _prefix(labels.path, paths)) if labels and Path(labels.path).is_dir() else ([], [])
     apart = {item.file.path for item in second[0]}  # the second folder may lie inside the source
     files = [item for readable, _ in found for item in readable if item.file.path not in apart]
     if not files and not unreadable:  # it is the source itself
@@ -80,8 +81,14 @@ def survey_source(config: SourceConfig, modality: Modality, cache: Path) -> RawS
     return RawSource(config, files, second[0], [file for _, others in found for file in others], unreadable)
 
 
-def _prefix(path: str) -> str:
-    return f"{as_text(Path(path).name)}/" if Path(path).is_dir() else ""
+def _prefix(path: str, beside: Sequence[str]) -> str:
+    """The folders that tell one of several paths from the others."""
+    if path in NAMED:
+        return ""
+    folder = Path(path).absolute()
+    above = os.path.commonpath([Path(other).absolute().parent for other in (path, *beside) if other not in NAMED])
+    parts = (folder if folder.is_dir() else folder.parent).relative_to(above).parts
+    return "".join(f"{as_text(part)}/" for part in parts)
 
 
 def pointer_of(source: SourceConfig, data: DataConfig, spec: InputSpec | None, cache: Path) -> Path:

@@ -19,7 +19,7 @@ def summary_notes(
     unit = "subject" if spec.rate else "group" if rule.key.startswith(GROUP_PREFIX) else noun
     samples = f"Samples: {counted(trained, noun)} to train on, {held:,} held out"
     if unit != noun:
-        samples += f" ({counted(sum(site.train.groups for site in sites), unit)} and {held_groups:,})"
+        samples += f" ({sum(site.train.groups for site in sites):,} and {held_groups:,} {unit}s)"
     if config.data.subset_frac < 1:
         samples += f"; training uses a share of {config.data.subset_frac:g}"
     notes = [samples]

@@ -60,7 +60,7 @@ def read_table(
     if width > MAX_COLUMNS:
         raise InputError(f"{path}: has {width:,} columns, past the limit of {MAX_COLUMNS:,}.")
     repeats_header = header is not None and list(map(heading_key, header)) == list(map(heading_key, first))
-    is_data = any(map(is_name, first)) or all(NUMBER.fullmatch(cell) for cell in first if cell)
+    is_data = _names_a_sample(first, is_name) or all(NUMBER.fullmatch(cell) for cell in first if cell)
     if not repeats_header and (header is not None or is_data):
         first, body = list(header or (f"column {place + 1}" for place in range(len(first)))), rows[start:]
     return Table(str(path), _columns(path, first, body), (path,))
@@ -157,6 +157,17 @@ def _width(cells: list[str]) -> int:
     return max(place for place, cell in enumerate(cells) if cell) + 1
 
 
+def _is_id_heading(cell: str) -> bool:
+    return bool(cell and ID_HEADING.fullmatch(heading_key(cell)))
+
+
+def _names_a_sample(cells: list[str], is_name: Callable[[str], bool]) -> bool:
+    """A header like `file,0,1` does not, even where there is a `0.png` or a `file.png`."""
+    if any(map(_is_id_heading, cells)):
+        cells = [cell for cell in cells if not _is_id_heading(cell) and not cell.isdecimal()]
+    return any(map(is_name, cells))
+
+
 def _first_row(rows: list[list[str]], is_name: Callable[[str], bool]) -> int:
     """The header, or the first row of data: past titles and comments, which do not span the table."""
     several = [place for place, cells in enumerate(rows) if sum(map(bool, cells)) > 1]
@@ -164,11 +175,9 @@ def _first_row(rows: list[list[str]], is_name: Callable[[str], bool]) -> int:
         return 0
     typical = statistics.median_high(_width(rows[place]) for place in several)
     wide = [place for place in several if _width(rows[place]) >= typical]
-    data = next((place for place, cells in enumerate(rows[:TITLE_ROWS]) if any(map(is_name, cells))), TITLE_ROWS)
+    data = next((place for place, cells in enumerate(rows[:TITLE_ROWS]) if _names_a_sample(cells, is_name)), TITLE_ROWS)
     above = [place for place in several if place < data]
-    headers = [
-        place for place in above if any(cell and ID_HEADING.fullmatch(heading_key(cell)) for cell in rows[place])
-    ]
+    headers = [place for place in above if any(map(_is_id_heading, rows[place]))]
     spanning = [place for place in headers if place in wide]
     uncommented = (place for place in wide if not rows[place][0].startswith("# ") or place + 1 == data)
     return (spanning or headers or [min(next(uncommented, wide[0]), data)])[0]

@@ -42,7 +42,7 @@ def labels(path: Path) -> dict[str, np.ndarray]:
     with np.load(path, allow_pickle=False) as archive:
         keys = {key.lower(): key for key in archive.files}
         wanted = [key.lower().replace("images", "labels").replace("x", "y") for key in _image_keys(path)]
-        if not all(key in keys and not IMAGES_KEY.fullmatch(key) and re.search("labels|y", key) for key in wanted):
+        if len(keys) == 1 or not all(key in keys for key in wanted):
             return {}
         return label_columns(np.concatenate([archive[keys[key]] for key in wanted]))
 

@@ -1,6 +1,7 @@
 """Ordinary image files, through Pillow: upright, without transparency, and the first frame of several."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -42,11 +43,14 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
 
 
-def _opened(path: Path) -> Image.Image:
-    try:
-        return Image.open(path, formats=FORMATS)
-    except UnidentifiedImageError:
-        raise ValueError("empty" if path.stat().st_size == 0 else "no known image format") from None
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    """Given a name, Pillow maps the file into memory, and then scrambles a TIFF that lies on its side."""
+    with path.open("rb") as file:
+        try:
+            yield Image.open(file, formats=FORMATS)
+        except UnidentifiedImageError:
+            raise ValueError("empty" if path.stat().st_size == 0 else "no known image format") from None
 
 
 def _has_grey_palette(image: Image.Image) -> bool:

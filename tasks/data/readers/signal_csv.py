@@ -67,7 +67,7 @@ class Text:
         texts = [clean(str(text)) for text in distinct]
         values = numbers(texts, self.decimal)
         for text, value in zip(texts, values, strict=True):
-            if np.isnan(value) and text.casefold() not in MISSING:
+            if np.isnan(value) and text.casefold() not in MISSING and "inf" not in text.casefold():
                 raise ValueError(f"{text!r} in {self.headings[column.name]!r} is not a number")
         return np.append(values, np.nan)[codes]
 

@@ -11,7 +11,7 @@ from jepaflow.tasks.data.readers import picture
 
 MAX_STACK_VALUES = 1_000_000_000  # a stack is decoded whole
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-PLAIN = (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
+PLAIN = (tifffile.PHOTOMETRIC.MINISWHITE, tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB)
 ALPHA = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 
 
@@ -23,10 +23,11 @@ def read(path: Path) -> Pictures:
     with tifffile.TiffFile(path) as tiff:
         series = tiff.series[0]
         page = series.keyframe
-        if page.photometric not in PLAIN:  # palettes, CMYK, YCbCr and inverted grey
+        if page.photometric not in PLAIN:  # palettes, CMYK and YCbCr
             return picture.read(path)
         axes, sizes = series.axes, dict(zip(series.axes, series.shape, strict=True))
         transparent = len(page.extrasamples) == 1 and page.extrasamples[0] in ALPHA
+        inverted = page.photometric == tifffile.PHOTOMETRIC.MINISWHITE
         orientation, bits = int(page.tags.valueof("Orientation", 1)), page.bitspersample
     height, width, channels = sizes["Y"], sizes["X"], sizes.get("C", 1) * sizes.get("S", 1)
     count = int(np.prod([size for axis, size in sizes.items() if axis not in "YXCS"]))
@@ -41,6 +42,7 @@ def read(path: Path) -> Pictures:
         white = 2**bits - 1 if unsigned else white_of(stack.dtype, stack.min(), stack.max())
         for page in stack:
             pixels = picture.upright(as_whole(page, white), orientation)
+            pixels = ~pixels if inverted else pixels
             yield (on_white(pixels) if transparent else pixels)[None]
 
     return Pictures(count, height, width, channels - transparent, bits != 8, chunks)

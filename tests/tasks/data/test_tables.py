@@ -1,0 +1,119 @@
+import csv
+import gzip
+import io
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jepaflow.configs.errors import InputError
+from jepaflow.tasks.data import tables
+from jepaflow.tasks.data.dialect import numbers
+from jepaflow.tasks.data.tables import read_table
+
+CLEAN = "id,label,weight\n007,café,1.5\n008,dog,\n"
+COLUMNS = {"id": ["007", "008"], "label": ["café", "dog"], "weight": ["1.5", ""]}
+FORMS = {
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "old mac line ends": CLEAN.replace("\n", "\r").encode(),
+    "decomposed accents": CLEAN.replace("é", "e\u0301").encode(),
+    "semicolons": ("sep=;\n" + CLEAN.replace(",", ";")).encode(),
+    "padding": CLEAN.replace(",", " , ").encode(),
+    "titles": ("Study 4,,\nExported,today\n\n" + CLEAN).encode(),
+    "empty rows and columns": CLEAN.replace("\n", ",,\n,,,,\n").encode(),
+    "guarded zeros": CLEAN.replace("007", '="007"').encode(),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, form):
+    (tmp_path / "a.csv").write_bytes(FORMS[form])
+    assert read_table(tmp_path / "a.csv").columns == COLUMNS
+
+
+def test_a_workbook_reads_like_the_clean_table_unless_two_sheets_hold_tables(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Study 4"], [], list(COLUMNS), [7, "café", 1.5], ["008", "dog"]):
+        book.active.append(row)
+    book.active["A4"].number_format = "000"
+    book.create_sheet("About", 0).append(["Made by the lab"])
+    book.save(tmp_path / "a.xlsx")
+    assert read_table(tmp_path / "a.xlsx").columns == COLUMNS
+    book.copy_worksheet(book["Sheet"])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(InputError, match="several sheets"):
+        read_table(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty"),
+        (b"id,label\na,cat\nb,dog,large\nc,cat\n", "row 3 has 3 cells"),
+        (b'id,label\na,"cat\nb,dog\n', "quote is never closed"),
+        (b"id,label,label\na,cat,dog\n", "two columns"),
+        (b"\xd0\xcf\x11\xe0", r"old \.xls"),
+        (b"id," * 2001, "past the limit"),
+    ],
+)
+def test_a_table_that_cannot_be_trusted_is_refused_with_the_cause(tmp_path, content, message):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_table(tmp_path / "a.csv")
+
+
+def test_the_size_limit_counts_unpacked_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 1 << 20)
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a,b\n" * (1 << 19)))
+    with pytest.raises(InputError, match="past the limit"):
+        read_table(tmp_path / "a.csv.gz")
+
+
+@pytest.mark.parametrize(
+    ("texts", "values"),
+    [
+        (["1,5", "1.234,5", "1,234"], [1.5, 1234.5, 1.234]),
+        (["1,234.5", "1,234", "1 000"], [1234.5, 1234, 1000]),
+        (["−2", "1e-3", "１２", "inf", "90+"], [-2, 0.001, 12, np.nan, np.nan]),
+    ],
+)
+def test_a_column_tells_its_own_decimal_mark(texts, values):
+    np.testing.assert_array_equal(numbers(texts), values)
+
+
+def test_a_number_that_could_be_either_is_not_guessed():
+    with pytest.raises(ValueError, match="1,234"):
+        numbers(["1,234", "7"])
+    assert (numbers(["1,234"], ",")[0], numbers(["1,234"], ".")[0]) == (1.234, 1234)
+
+
+CELLS = st.text('abéß01 ,;|"', min_size=1, max_size=6).map(lambda text: f"x{text}x")
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=6),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+)
+def test_any_cells_come_back_whatever_the_separator_and_encoding(tmp_path, rows, separator, encoding):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([("id", "label"), *rows])
+    (tmp_path / "a.csv").write_bytes(text.getvalue().encode(encoding))
+    assert list(zip(*read_table(tmp_path / "a.csv").columns.values(), strict=True)) == rows
+
+
+@given(st.binary(max_size=60) | st.text('a1,;"\n\t #', max_size=60).map(str.encode))
+def test_any_bytes_give_a_rectangular_table_or_an_input_error(tmp_path, content):
+    (tmp_path / "a.csv").write_bytes(content)
+    try:
+        columns = read_table(tmp_path / "a.csv").columns
+    except InputError as error:
+        assert "a.csv" in str(error)
+    else:
+        assert len(set(map(len, columns.values()))) == 1
