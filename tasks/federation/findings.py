@@ -1,21 +1,163 @@
 """What the journal says about the sites, as findings."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.finding import SEVERITIES, Finding, Fix
 from jepaflow.tasks.federation.journal import RoundRecord
+from jepaflow.tasks.federation.messages import Verdict
 from jepaflow.tasks.federation.run import Run
+
+FIXES = {
+    "nan": "Look at the site's data for values that are not finite, and at its hardware and precision.",
+    "sign_flip": "Check that the site sends new weights minus old ones; if it does, ask who else controls it.",
+    "ipm": "The site knew its peers' updates. Take it out, and find out how it could read them.",
+    "alie": "The site knew its peers' updates. Take it out, and set a robust `federation.aggregator`.",
+    "scale": "Check that the site trains with the run's learning rate and steps, and does not scale its update.",
+    "noise": "Check the site for added noise (privacy tooling) and for failing memory.",
+    "free_ride": "Check that the site really trains: its optimizer must step, at the run's learning rate.",
+    "stale": "Clear what the site has cached, so that it trains from each round's weights.",
+    "collapse": "Check that the site runs the same objective as its peers, with its regulariser or EMA target.",
+    "inflated_count": "Have the site report its true sample count. If its data has grown, start a new run.",
+    "bad_buffers": "Check the site's input scaling, and that nothing edits its BatchNorm statistics.",
+    "harmful": "Compare the site's data and code with its peers'.",
+    "corrupt_shard": "Check the disk, and the link from the site to the store. More `sharding.parity` rebuilds more.",
+    "malformed": "Check that the site runs the same jepaflow release and config as the coordinator.",
+    "crash": "Look for an out-of-memory kill at the site; a smaller `train.batch_size` needs less.",
+    "hang": "Check the site's machine and storage. If it is only slow, raise `federation.deadline`.",
+    "error": "Mend what the error names, at the site.",
+}
+ROLLBACK_FIX = (
+    "Lower `train.lr` or `federation.server_lr`; if a site is to blame, set a robust `federation.aggregator`."
+)
+# Rejections that an honest site's training can lead to, and the causes that do so before they are critical.
+SYMPTOMS = ("nan", "scale", "noise", "free_ride", "collapse", "bad_buffers", "harmful", "error")
+UPSETTING = ("lr_too_high", "collapse", "non_finite_input")
+
+Rejections = dict[tuple[str, str], list[tuple[int, Verdict]]]
 
 
 def run_findings(run: Run, history: Sequence[RoundRecord], from_traces: Sequence[Finding]) -> list[Finding]:
     """All of a run's findings, the most likely cause first. A run that was stopped always has a critical one."""
-    findings = list(from_traces)
-    verdict = history[-1].verdict if history and history[-1].outcome == "stopped" else None
-    if verdict and not any(finding.severity == "critical" for finding in findings):
-        fix = Fix(text="Mend the sites, then resume the run.", set={})
-        step = (len(history) - 2) * run.local_steps
-        stop = Finding(
-            cause=verdict.reason, severity="critical", step=step, site=None, evidence=verdict.evidence, fix=fix
+    rejections = _rejections(run, history)
+    stop = history[-1].verdict if history and history[-1].outcome == "stopped" else None
+    fatal = set(_rejections(run, history[-1:])) if stop and stop.reason == "no_quorum" else set()
+    causes, others = [], []
+    for finding in from_traces:
+        upsetting = finding.severity == "critical" or (finding.severity == "warning" and finding.cause in UPSETTING)
+        explained = [key for key in rejections if upsetting and finding.site in (None, key[0]) and key[1] in SYMPTOMS]
+        shared = finding.site is None or len(run.active) == 1
+        if fatal.intersection(explained) or (stop and upsetting and shared):
+            finding = finding.model_copy(update={"severity": "critical"})
+        elif finding.severity == "critical" and not shared:
+            finding = finding.model_copy(update={"severity": "warning"})
+        (causes if explained or finding.severity == "critical" else others).append(finding)
+
+    of_sites = _site_findings(run, rejections, fatal)
+    named = {(finding.site, finding.cause) for finding in of_sites if finding.site}
+    causes, others = ([one for one in some if (one.site, one.cause) not in named] for some in (causes, others))
+    findings = [*causes, *of_sites, *_rollbacks(run, history), *others, *_mishaps(run, history)]
+    if stop and not any(finding.severity == "critical" and finding.cause == stop.reason for finding in findings):
+        findings.append(_stop(run, history[-1].round, stop))
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def _first_step(run: Run, round_number: int) -> int:
+    return (round_number - 1) * run.local_steps
+
+
+def _rounds(numbers: Sequence[int]) -> str:
+    if len(numbers) == 1:
+        return f"round {numbers[0]}"
+    return f"{len(numbers)} rounds from {numbers[0]} to {numbers[-1]}"
+
+
+def _rejections(run: Run, history: Sequence[RoundRecord]) -> Rejections:
+    found: Rejections = defaultdict(list)
+    for record in history:
+        for entry in record.entries:
+            if entry.rejection and entry.rejection.reason != "resting":
+                found[run.data.sites[entry.site].name, entry.rejection.reason].append((record.round, entry.rejection))
+    return found
+
+
+def _site_findings(run: Run, rejections: Rejections, fatal: set[tuple[str, str]]) -> list[Finding]:
+    """One for each site and reason, the most often met first. Only what cost the quorum is critical."""
+    findings = []
+    for (site, reason), met in sorted(rejections.items(), key=lambda item: -len(item[1])):
+        first, verdict = met[0]
+        when = _rounds([number for number, _ in met]) + ("" if len(met) == 1 else ". In the first")
+        findings.append(
+            Finding(
+                cause=reason,
+                severity="critical" if (site, reason) in fatal else "warning",
+                step=_first_step(run, first),
+                site=site,
+                evidence=f"Left out of {when}: {verdict.evidence.rstrip('.')}.",
+                fix=Fix(text=FIXES.get(reason, FIXES["error"])),
+            )
         )
-        findings.insert(0, stop)
     return findings
+
+
+def _rollbacks(run: Run, history: Sequence[RoundRecord]) -> Iterator[Finding]:
+    undone = [
+        (record.round, record.verdict) for record in history if record.outcome == "rolled_back" and record.verdict
+    ]
+    if undone:
+        first, verdict = undone[0]
+        yield Finding(
+            cause="rollback",
+            kind=verdict.reason,
+            severity="warning",
+            step=_first_step(run, first),
+            evidence=f"The model was damaged, and put back, in {_rounds([number for number, _ in undone])}: "
+            f"{verdict.evidence}.",
+            fix=Fix(text=ROLLBACK_FIX),
+        )
+
+
+def _stop(run: Run, round_number: int, verdict: Verdict) -> Finding:
+    mend = "Mend the sites and resume the run, or start one with a lower `federation.quorum`."
+    return Finding(
+        cause=verdict.reason,
+        severity="critical",
+        step=_first_step(run, round_number),
+        evidence=f"Stopped in round {round_number}, with the last good model kept: {verdict.evidence.rstrip('.')}.",
+        fix=Fix(text=mend if verdict.reason == "no_quorum" else ROLLBACK_FIX),
+    )
+
+
+def _mishaps(run: Run, history: Sequence[RoundRecord]) -> Iterator[Finding]:
+    """What cost no update, but should be seen to."""
+    rebuilt: dict[str | None, list[tuple[int, tuple[str, ...]]]] = defaultdict(list)
+    retried: dict[str, list[int]] = defaultdict(list)
+    for record in history:
+        if record.rebuilt:
+            rebuilt[None].append((record.round, record.rebuilt))
+        for entry in record.entries:
+            if entry.rebuilt:
+                rebuilt[run.data.sites[entry.site].name].append((record.round, entry.rebuilt))
+            if entry.reply.update and entry.reply.attempt > 1:
+                retried[run.data.sites[entry.site].name].append(record.round)
+    for owner, met in rebuilt.items():
+        yield Finding(
+            cause="corrupt_shard",
+            kind="rebuilt",
+            severity="warning",
+            step=_first_step(run, met[0][0]),
+            site=owner,
+            evidence=f"Shards of {'its update' if owner else 'the global weights'} were rebuilt from parity in "
+            f"{_rounds([number for number, _ in met])}, first {', '.join(met[0][1])}. Nothing was lost.",
+            fix=Fix(text=FIXES["corrupt_shard"], set={"sharding.parity": run.config.sharding.parity + 1}),
+        )
+    for name, numbers in retried.items():
+        evidence = f"It died or hung in {_rounds(numbers)}, and a further attempt succeeded. Nothing was lost."
+        fix = Fix(text="Nothing, unless it becomes frequent.")
+        step = _first_step(run, numbers[0])
+        yield Finding(cause="retried", severity="info", step=step, site=name, evidence=evidence, fix=fix)
+    for site in run.data.sites:
+        if not site.train.count:
+            fix = Fix(text="Give it data; for simulated sites, lower `federation.sites` or raise `federation.alpha`.")
+            evidence = "It has no sample to train on, and took no part."
+            yield Finding(cause="no_samples", severity="warning", site=site.name, evidence=evidence, fix=fix)

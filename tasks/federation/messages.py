@@ -35,12 +35,16 @@ class SiteReply(Value):
 
 
 class Entry(Value):
-    """One site's part in a round, as the journal keeps it. No `rejection` means that its update was accepted."""
+    """One site's part in a round, as the journal keeps it. No `rejection` means that its update was accepted.
+
+    `content` is the hash of the update's tensors alone, and `measures` are the numbers that screening judged it by.
+    """
 
     reply: SiteReply
     rejection: Verdict | None = None
     samples: int = 0
     bytes_up: int = 0
+    content: str | None = None
     rebuilt: tuple[str, ...] = ()
     measures: dict[str, float] = {}
 

@@ -1,46 +1,110 @@
-"""Judging each update before aggregation, and the aggregate after it."""
+"""Judging each update before aggregation, and the aggregate after it. Nothing here reads `inject` or a trace."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
-from jepaflow.configs.errors import IntegrityError
 from jepaflow.configs.workspace import RunFolder
+from jepaflow.tasks.federation.checks.admission import Inbox, false_claim, impossible_buffers, non_finite, repeat
+from jepaflow.tasks.federation.checks.peers import judge
+from jepaflow.tasks.federation.checks.reference import Reference
+from jepaflow.tasks.federation.checks.standing import standing
+from jepaflow.tasks.federation.checks.survey import Survey
 from jepaflow.tasks.federation.journal import RoundRecord
 from jepaflow.tasks.federation.messages import Entry, SiteReply, Verdict
 from jepaflow.tasks.federation.run import Run
-from jepaflow.tasks.federation.update import Claim, unpack
+from jepaflow.tasks.federation.update import Claim
 from jepaflow.tasks.sharding.store import Store
+
+# A healthy JEPA's loss may rise as its targets get richer, and its targets may draw together as it starts. So a round
+# is damaging only if two signs agree, or the spread is all but gone. Healthy rounds of the presets reach none of these.
+LOSS_RISE = 0.5
+MISMATCH_RISE = 0.5
+SPREAD_CHANGE, SPREAD_GONE = math.log(4), math.log(30)
+
+
+@contextlib.contextmanager
+def _threads(run: Run) -> Iterator[None]:
+    """The thread count changes a sum's last bits, and so could turn a close verdict in a resumed run."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(run.environment.threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def screen(folder: RunFolder, run: Run, history: Sequence[RoundRecord], replies: Sequence[SiteReply]) -> list[Entry]:
-    store = Store(str(folder.store))
-    weights, roles = store.get(history[-1].result).tensors, run.untrained().roles()
+    """An entry for each reply, in site order."""
+    store, config = Store(str(folder.store)), run.config.federation
+    inbox = Inbox(store, store.get(history[-1].result).tensors, run.untrained().roles(), config)
+    in_order = sorted(replies, key=lambda reply: reply.site)
+    if not config.screening.enabled:
+        return [inbox.receive(reply)[0] for reply in in_order]
+    with _threads(run):
+        return _screen(folder, run, history, inbox, in_order)
 
-    def judge(reply: SiteReply) -> Entry:
-        if reply.update is None:
-            return Entry(reply=reply, rejection=reply.failure)
-        try:
-            stored = store.get(reply.update)
-            update = unpack(stored.tensors, weights, roles, run.config.federation)
-            claim = Claim.model_validate(stored.metadata)
-        except (IntegrityError, ValueError) as error:
-            return Entry(reply=reply, rejection=Verdict(reason="unreadable", evidence=str(error)))
-        return Entry(
-            reply=reply,
-            rejection=_non_finite(update.deltas | update.buffers),
-            samples=claim.samples,
-            bytes_up=store.manifest(reply.update).data_bytes,
-            rebuilt=stored.rebuilt,
-        )
 
-    return [judge(reply) for reply in sorted(replies, key=lambda reply: reply.site)]
+def _screen(
+    folder: RunFolder, run: Run, history: Sequence[RoundRecord], inbox: Inbox, replies: Sequence[SiteReply]
+) -> list[Entry]:
+    survey = Survey(run, history, inbox) if sum(reply.update is not None for reply in replies) > 1 else None
+    standings = {reply.site: standing(history, reply.site) for reply in replies}
+    first_sent = {entry.content: record.round for record in reversed(history) for entry in record.entries}
+    entries, measures = {}, {}
+    for reply in replies:
+        entry, received = inbox.receive(reply)
+        if received:
+            claim, update = received
+            rejection = (
+                false_claim(claim, _expected(folder, run, history, reply))
+                or non_finite(update.deltas | update.buffers)
+                or impossible_buffers(update)
+                or repeat(entry, update, first_sent)
+            )
+            entry = entry.model_copy(update={"rejection": rejection})
+            if survey and entry.accepted:
+                measures[reply.site] = survey.measure(reply.site, update, standings[reply.site])
+        entries[reply.site] = entry
+    if survey and len(measures) > 1:
+        for site, found in measures.items():
+            found |= survey.against_peers(site, str(entries[site].reply.update))
+        for site, (own, rejection) in judge(run, history, measures, standings).items():
+            entries[site] = entries[site].model_copy(update={"measures": own, "rejection": rejection})
+    return list(entries.values())
+
+
+def _expected(folder: RunFolder, run: Run, history: Sequence[RoundRecord], reply: SiteReply) -> Claim:
+    return Claim(
+        run=folder.id,
+        site=reply.site,
+        round=len(history),
+        attempt=reply.attempt,
+        base=history[-1].result,
+        samples=run.data.sites[reply.site].train.count,
+    )
 
 
 def damage(run: Run, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> Verdict | None:
-    return _non_finite(after)
-
-
-def _non_finite(tensors: Mapping[str, Tensor]) -> Verdict | None:
-    name = next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None)
-    return None if name is None else Verdict(reason="non_finite", evidence=f"{name} holds NaN or Inf")
+    """Why the round that leads from `before` to `after` must be rolled back, if it must."""
+    if not run.config.federation.screening.enabled:
+        return None
+    if (verdict := non_finite(after)) or not (reference := Reference.of(run)):
+        return verdict
+    with _threads(run):
+        old, new = reference.trial(before), reference.trial(after)
+    if old.finite and not new.finite:
+        return Verdict(reason="nan", evidence="the new weights' outputs on the reference samples are not finite")
+    loss_rose, spread = new.loss - old.loss > LOSS_RISE * abs(old.loss), new.spread - old.spread
+    evidence = (
+        f"on the reference samples the loss went from {old.loss:.3g} to {new.loss:.3g}, the mismatch from "
+        f"{old.mismatch:.2f} to {new.mismatch:.2f} nats, and the log spread from {old.spread:.2f} to {new.spread:.2f}"
+    )
+    if spread < -(SPREAD_CHANGE if loss_rose else SPREAD_GONE):
+        return Verdict(reason="collapse", evidence=evidence)
+    if loss_rose and (new.mismatch - old.mismatch > MISMATCH_RISE or spread > SPREAD_CHANGE):
+        return Verdict(reason="harmful", evidence=evidence)
+    return None
