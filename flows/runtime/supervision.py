@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from prefect.runtime import flow_run
 
 from jepaflow.configs.errors import InputError
@@ -39,6 +40,9 @@ def supervised(folder: RunFolder, workers: LocalWorkers, began: float) -> Iterat
         links = {"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": flow_run.ui_url or ""}
         traces = SiteTraces(folder, [site.name for site in run.data.sites])
         live = LiveRun(folder, run, workers, Mirror(folder, links), traces)
+        # The coordinator's threads are pinned too: it shares the cores, and its verdicts must repeat on resume.
+        threads_before = torch.get_num_threads()
+        torch.set_num_threads(run.environment.threads)
         try:
             yield live
         except BaseException as error:
@@ -46,6 +50,8 @@ def supervised(folder: RunFolder, workers: LocalWorkers, began: float) -> Iterat
             error.run_folder = folder  # type: ignore[attr-defined]
             _report_failure(live, error, began)
             raise
+        finally:
+            torch.set_num_threads(threads_before)
 
 
 @contextlib.contextmanager

@@ -91,7 +91,8 @@ class Mirror:
         tags = {
             "status": summary.status,
             "top_cause": causes[0] if causes else "none",
-            "mlflow.note.content": f"    {summary.status}: {' '.join(summary.reason.split())}",  # indented: not Markdown
+            # Indented, it is shown as text and not read as Markdown.
+            "mlflow.note.content": f"    {summary.status}: {' '.join(summary.reason.split())}",
         }
         self._tag(tags | {key: summary[key] for key in ("weights_hash", "journal_head", "model_uri") if summary[key]})
         if summary.rejections:

@@ -20,8 +20,7 @@ class ExportedEncoder(PythonModel):
         self.card = json.loads((folder / "card.json").read_text(encoding="utf-8"))
         self.programs = {name: torch.export.load(folder / f"{name}.pt2").module() for name in self.card["embeddings"]}
 
-    def predict(self, context: Any, model_input, params: dict[str, Any] | None = None):  # type: ignore[no-untyped-def]
-        # MLflow would check the data against annotations on model_input and the result; the signature does that.
+    def predict(self, context: Any, model_input: np.ndarray, params: dict[str, Any] | None = None) -> Any:
         name = (params or {}).get("signal") or next(iter(self.programs))
         if name not in self.programs:
             raise ValueError(f"signal: {name!r} is unknown. Choose from: {', '.join(self.programs)}.")

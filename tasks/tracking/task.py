@@ -12,6 +12,7 @@ from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.federation.journal import read_journal
 from jepaflow.tasks.federation.placement import Placement
 from jepaflow.tasks.federation.run import load_run, plan_run, save_run
+from jepaflow.tasks.spectral.attributes import chosen_targets
 from jepaflow.tasks.tracking.mirror import Mirror, create_mlflow_run, mark_interrupted_runs
 from jepaflow.tasks.tracking.promotion import register
 from jepaflow.tasks.tracking.report import render_report
@@ -23,7 +24,9 @@ from jepaflow.tasks.verification.probes import declared_first
 @task(name="open-run", cache_policy=NO_CACHE)
 def open_run(config: Config, data: PreparedData) -> RunFolder:
     workspace, run = Workspace.current(), plan_run(config, data)
-    declared_first(data, config.verification)  # a mistyped target is an error now, not after training
+    # A mistyped label is an error now, not after training.
+    declared_first(data, config.verification)
+    chosen_targets(data.targets, config.spectral)
     mark_interrupted_runs(workspace)
     folder = workspace.run_folder(create_mlflow_run(run))
     save_run(folder, run)

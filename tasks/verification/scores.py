@@ -59,7 +59,7 @@ class Scores:
 
 
 class Gain(Value):
-    """How much better `ours` is than `theirs` on the same samples: positive is better, whichever way the metric runs."""
+    """How much better `ours` is than `theirs` on the same samples: positive is better, for any metric."""
 
     metric: str
     higher_is_better: bool

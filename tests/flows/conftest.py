@@ -1,0 +1,97 @@
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+
+from jepaflow.configs.workspace import Workspace, turn_telemetry_off
+from jepaflow.flows.runtime.prefect_server import prefect_server
+
+
+@pytest.fixture(scope="session")
+def flow_workspace(tmp_path_factory):
+    """One workspace and one Prefect server for all flow tests, since a start takes ten seconds."""
+    workspace = Workspace(tmp_path_factory.mktemp("flows") / "workspace")
+    turn_telemetry_off()
+    with prefect_server(workspace) as server:
+        yield workspace, server
+
+
+@pytest.fixture(scope="module")
+def workspace(flow_workspace):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JEPAFLOW_WORKSPACE", str(flow_workspace[0].path))
+        yield flow_workspace[0]
+
+
+@pytest.fixture(scope="session")
+def small():
+    """A config that really learns, in a few seconds."""
+
+    def config(name, **sections):
+        base = {
+            "extends": "digits",
+            "name": name,
+            "model": {"width": 32, "projector": [64, 16]},
+            "train": {"steps": 480, "lr": 8e-3, "threads": 1},
+            "federation": {"sites": 2, "rounds": 6},
+            "verification": {"every": 3},
+        }
+        return base | {key: base[key] | value if key in base else value for key, value in sections.items()}
+
+    return config
+
+
+@pytest.fixture(scope="session")
+def command():
+    """Run `jepaflow … --json` as a user would; returns its exit code and its one JSON object."""
+
+    def run(*arguments, **options):
+        line = [sys.executable, "-P", "-m", "jepaflow", *map(str, arguments), "--json"]
+        done = subprocess.run(line, stdout=subprocess.PIPE, text=True, **options)
+        return done.returncode, json.loads(done.stdout, parse_constant=pytest.fail)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def eventually():
+    def wait(condition, seconds=120):
+        give_up = time.monotonic() + seconds
+        while not (value := condition()):
+            assert time.monotonic() < give_up, "it never happened"
+            time.sleep(0.02)
+        return value
+
+    return wait
+
+
+@pytest.fixture(scope="session")
+def prefect_api():
+    def ask(url, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{url}/api/{path}", data, {"Content-Type": "application/json"})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+            return json.load(response)
+
+    return ask
+
+
+@pytest.fixture(scope="session")
+def processes_of():
+    """The live processes that were started with a given variable in their environment."""
+    import psutil
+
+    def find(name, value):
+        return [
+            process
+            for process in psutil.process_iter(["environ", "status"])
+            if (process.info["environ"] or {}).get(name) == str(value)
+            and process.info["status"] != "zombie"
+            and process.pid != os.getpid()
+        ]
+
+    return find
