@@ -33,7 +33,7 @@ class FederationConfig(Section):
     server_momentum: float = Field(0.7, ge=0, lt=1, description="Nesterov's momentum, or Adam's β₁.")
     proximal: float = Field(0.0, ge=0, description="FedProx's μ: the pull towards the round's global weights.")
     compression: Literal["none", "int8", "topk"] = Field("none", description="How updates are shrunk.")
-    topk: float = Field(0.05, gt=0, le=1, description="The share of an update's entries that `topk` sends.")
+    topk: float = Field(0.2, gt=0, le=1, description="The share of an update's entries that `topk` sends.")
     screening: ScreeningConfig = ScreeningConfig()
     quorum: float = Field(0.5, gt=0, le=1, description="The share of a round's sites whose updates must be accepted.")
     deadline: PositiveFloat | None = Field(

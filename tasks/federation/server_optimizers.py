@@ -46,7 +46,7 @@ def adam(delta: Tensors, state: Tensors, momentum: float) -> Direction:
     return direction, after
 
 
-# With their default learning rates. Adam's is a distance: about what 30 steps of AdamW at 2e-3 move a weight.
+# With their default learning rates. Adam's is a distance: of the order of what a round of AdamW at 2e-3 moves a weight.
 SERVER_OPTIMIZERS: dict[str, tuple[Callable[[Tensors, Tensors, float], Direction], float]] = {
     "sgd": (sgd, 1.0),
     "nesterov": (nesterov, 0.7),

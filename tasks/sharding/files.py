@@ -16,18 +16,22 @@ from jepaflow.tasks.sharding.writing import write_shards
 OUR_FILES = re.compile(r"manifest\.json|data-\d{3}\.safetensors|parity-\d{3}\.bin")
 
 
-def _make_room(directory: Path) -> DiskFolder:
+def _refuse_shard_name(file: Path, directory: Path) -> None:
+    if file.resolve().parent == directory.resolve() and OUR_FILES.fullmatch(file.resolve().name):
+        raise InputError(f"{file}: in this folder, that name belongs to the shards. Choose another.")
+
+
+def _refuse_file_as_folder(directory: Path) -> None:
     if any(path.exists() and not path.is_dir() for path in (directory, *directory.parents)):
         raise InputError(f"{directory}: a file is in the way of this folder. Choose another.")
-    folder = DiskFolder(directory)
-    folder.drop_partials()
-    return folder
 
 
 def split(source: Path, directory: Path, layout: ShardingConfig) -> Manifest:
     """The folder may hold other files, but no manifest: a finished set of shards is never overwritten."""
     if not source.is_file():
         raise InputError(f"{source}: no such file. Name a .safetensors file.")
+    _refuse_shard_name(source, directory)
+    _refuse_file_as_folder(directory)
     with source.open("rb") as file:
         before = os.fstat(file.fileno())
         try:
@@ -38,12 +42,13 @@ def split(source: Path, directory: Path, layout: ShardingConfig) -> Manifest:
         def read(name: str, offset: int, size: int) -> bytes:
             return os.pread(file.fileno(), size, header.offsets[name] + offset)
 
-        folder = _make_room(directory)
+        folder = DiskFolder(directory)
+        folder.drop_partials()
         with folder.claimed(alone=True):
             if os.path.lexists(directory / MANIFEST_NAME):
                 raise InputError(f"{directory}: already holds a {MANIFEST_NAME}. Choose a new folder, or remove it.")
             with folder.writing(shard_names(layout.shards, layout.parity)) as shards:
-                manifest = write_shards(header.specs, read, layout, header.metadata, shards)
+                manifest = write_shards(header.specs, read, layout, header.metadata, [shard.write for shard in shards])
                 after = os.fstat(file.fileno())
                 if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
                     raise InputError(f"{source}: changed while it was read. Split it once it is complete.")
@@ -68,7 +73,8 @@ def verify(directory: Path) -> tuple[Manifest, tuple[str, ...]]:
 def repair(directory: Path) -> tuple[Manifest, tuple[str, ...]]:
     with _reader(directory) as reader:
         if damaged := reader.check():
-            folder = _make_room(directory)
+            folder = DiskFolder(directory)
+            folder.drop_partials()
             with folder.claimed(), folder.writing(damaged) as files:
                 reader.rebuild(dict(zip(damaged, files, strict=True)))
         return reader.manifest, damaged
@@ -78,10 +84,8 @@ def join(directory: Path, target: Path) -> tuple[Manifest, tuple[str, ...]]:
     """The shards stay as they are, and the target appears only once its tensors have the manifest's weights_hash."""
     if target.is_dir():
         raise InputError(f"{target}: is a folder. Name the .safetensors file to write.")
-    if target.parent.resolve() == directory.resolve() and OUR_FILES.fullmatch(target.name):
-        raise InputError(f"{target}: this name belongs to the shards. Choose another.")
-    if any(path.exists() and not path.is_dir() for path in target.parents):
-        raise InputError(f"{target}: a file is in the way of its folder. Choose another.")
+    _refuse_shard_name(target, directory)
+    _refuse_file_as_folder(target.parent)
     with _reader(directory) as reader:
         damaged = reader.check()
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
+from pydantic_core import from_json
 
 from jepaflow.tasks.sharding.specs import BITS, FOREIGN_DTYPES, Count, TensorSpec
 
@@ -29,16 +30,12 @@ class Header:
 
 
 class _Entry(TensorSpec):
-    model_config = ConfigDict(extra="ignore")
-
     data_offsets: tuple[Count, Count]
 
 
 class _Listing(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    __pydantic_extra__: dict[str, _Entry] = Field(init=False)
-    metadata: dict[str, str] | None = Field(None, alias=METADATA_KEY)
+    metadata: dict[str, str] = Field(alias=METADATA_KEY, fail_fast=True)
+    tensors: dict[str, _Entry] = Field(fail_fast=True)
 
 
 def build_header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str]) -> Header:
@@ -68,13 +65,19 @@ def read_header(file: BinaryIO, size: int) -> Header:
     if length > MAX_HEADER_BYTES:
         raise ValueError(f"its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
     content = prefix + file.read(length)
-    listing = _Listing.model_validate_json(content[LENGTH_BYTES:])
+    try:
+        tree = from_json(content[LENGTH_BYTES:])
+    except ValueError as error:
+        raise ValueError(f"its header is not JSON: {error}") from error
+    if not isinstance(tree, dict):
+        raise ValueError("its header is not a JSON object")
+    listing = _Listing.model_validate({METADATA_KEY: tree.pop(METADATA_KEY, None) or {}, "tensors": tree})
     specs, offsets, end = {}, {}, 0
-    for name, entry in sorted(listing.__pydantic_extra__.items(), key=lambda item: item[1].data_offsets):
+    for name, entry in sorted(listing.tensors.items(), key=lambda item: item[1].data_offsets):
         if entry.data_offsets != (end, end + entry.nbytes):
             raise ValueError(f"the offsets of {name[:80]!r} do not fit its shape and its neighbours")
         specs[name], offsets[name] = entry, len(content) + end
         end += entry.nbytes
     if len(content) + end != size:
         raise ValueError(f"it has {size:,} bytes, and its header describes {len(content) + end:,}")
-    return Header(content, specs, offsets, listing.metadata or {}, size)
+    return Header(content, specs, offsets, listing.metadata, size)

@@ -5,15 +5,15 @@ from functools import cached_property
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
 
 from jepaflow.configs.errors import IntegrityError
 from jepaflow.configs.sharding import MAX_PARITY, MAX_SHARDS
 from jepaflow.tasks.sharding.header import METADATA_KEY, Header
-from jepaflow.tasks.sharding.placement import PlacedTensor, shard_headers
+from jepaflow.tasks.sharding.placement import MAX_PIECES, PlacedTensor, shard_headers
 
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 32 << 20  # twice the limit on a safetensors header
-MAX_PIECES = 1_000_000  # 5,000 tensors, each cut 200 ways
 SHA256_PATTERN = "[0-9a-f]{64}"
 
 Sha256 = Annotated[str, Field(pattern=f"^{SHA256_PATTERN}$")]
@@ -41,17 +41,21 @@ def first_problem(error: ValueError) -> str:
 
 
 class Manifest(BaseModel):
-    """`data` and `parity` are the shards' SHA-256 sums."""
+    """`data` and `parity` are the shards' SHA-256 sums.
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    Validation stops at the first problem, since a list of millions would take gigabytes. Unknown keys are caught by
+    `parse_manifest`.
+    """
+
+    model_config = ConfigDict(frozen=True)
 
     format: Literal[1]
     weights_hash: Sha256
     strategy: str
-    data: tuple[Sha256, ...] = Field(min_length=1, max_length=MAX_SHARDS)
-    parity: tuple[Sha256, ...] = Field(max_length=MAX_PARITY)
-    metadata: dict[str, str]
-    tensors: dict[str, PlacedTensor]
+    data: tuple[Sha256, ...] = Field(min_length=1, max_length=MAX_SHARDS, fail_fast=True)
+    parity: tuple[Sha256, ...] = Field(max_length=MAX_PARITY, fail_fast=True)
+    metadata: dict[str, str] = Field(fail_fast=True)
+    tensors: dict[str, PlacedTensor] = Field(fail_fast=True)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -114,7 +118,7 @@ def parse_manifest(content: bytes) -> Manifest:
     body = b"{" + content[len(_seal("0" * 64)) :]
     if not content.startswith(_seal(hashlib.sha256(body).hexdigest())):
         raise ValueError("it does not match its own hash")
-    manifest = Manifest.model_validate_json(body)
+    manifest = Manifest.model_validate(from_json(body))  # model_validate_json would copy the input into each error
     if manifest.content != content:
-        raise ValueError("it is not in canonical form")
+        raise ValueError("it has unknown keys, or is not in canonical form")
     return manifest

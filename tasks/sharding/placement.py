@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from jepaflow.tasks.sharding.header import Header, build_header
 from jepaflow.tasks.sharding.specs import BITS, Count, TensorSpec
 
+MAX_PIECES = 500_000  # of all tensors together; a header at its limit lists fewer tensors
 MAX_RUNS = 64  # a cut along a later axis scatters each piece over so many runs of bytes, and each costs a read
 
 
@@ -30,7 +31,7 @@ class Run(NamedTuple):
 class PlacedTensor(TensorSpec):
     """Whole in one shard, or cut along `axis` into near-equal pieces, one for each of `shards`."""
 
-    shards: tuple[Count, ...] = Field(min_length=1)
+    shards: tuple[Count, ...] = Field(min_length=1, fail_fast=True)
     axis: Count = 0
 
     @model_validator(mode="after")

@@ -2,9 +2,11 @@
 
 import errno
 import hashlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import BinaryIO, Self
+from typing import BinaryIO
 
 from jepaflow.tasks.sharding.folders import Folder
 from jepaflow.tasks.sharding.manifest import (
@@ -18,6 +20,7 @@ from jepaflow.tasks.sharding.manifest import (
 from jepaflow.tasks.sharding.parity import block_bytes, data_blocks, parity_blocks
 from jepaflow.tasks.sharding.specs import WeightsDigest, chunks
 
+MAX_THREADS = 4  # so many hash faster than a disk reads
 LOST = (errno.ENOENT, errno.EIO)  # gone, or on a bad sector; any other error says nothing about the shard
 
 
@@ -52,9 +55,6 @@ class ShardReader(ExitStack):
         self._files: dict[int, BinaryIO] = {}
         self._damaged: set[int] = set()
 
-    def __enter__(self) -> Self:
-        return self
-
     def _open_if_intact(self, index: int) -> BinaryIO | None:
         name, size = self.manifest.names[index], self.manifest.sizes[index]
         try:
@@ -71,11 +71,13 @@ class ShardReader(ExitStack):
         return file if digest.hexdigest() == self.manifest.sums[index] else None
 
     def _examine(self, indices: Iterable[int]) -> None:
-        for index in sorted(set(indices) - self._files.keys() - self._damaged):
-            if file := self._open_if_intact(index):
-                self._files[index] = file
-            else:
-                self._damaged.add(index)
+        unknown = sorted(set(indices) - self._files.keys() - self._damaged)
+        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
+            for index, file in zip(unknown, pool.map(self._open_if_intact, unknown), strict=True):
+                if file is None:
+                    self._damaged.add(index)
+                else:
+                    self._files[index] = file
 
     def check(self) -> tuple[str, ...]:
         """The names of all lost or damaged shards. ShardError if they are more than the parity can rebuild."""

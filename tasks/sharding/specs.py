@@ -31,10 +31,10 @@ Count = Annotated[StrictInt, Field(ge=0, lt=2**63)]
 
 
 class TensorSpec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True)
 
     dtype: str
-    shape: tuple[Count, ...] = Field(max_length=MAX_RANK)
+    shape: tuple[Count, ...] = Field(max_length=MAX_RANK, fail_fast=True)
 
     @model_validator(mode="after")
     def _can_exist(self) -> Self:

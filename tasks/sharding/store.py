@@ -17,6 +17,7 @@ from jepaflow.tasks.sharding.folders import DiskFolder, Folder, ObjectFolder
 from jepaflow.tasks.sharding.manifest import MANIFEST_NAME, SHA256_PATTERN, Manifest, ShardError
 from jepaflow.tasks.sharding.raw import TORCH_DTYPES, as_raw, bytes_of
 from jepaflow.tasks.sharding.reading import ShardReader, read_manifest
+from jepaflow.tasks.sharding.specs import Bytes
 from jepaflow.tasks.sharding.writing import write_shards
 
 __all__ = ["Manifest", "ShardError", "Store", "Stored"]
@@ -46,7 +47,7 @@ class Store:
         try:
             self._filesystem, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
-            raise InputError(f"{url}: this store cannot be opened ({error}). S3 needs jepaflow[s3].") from error
+            raise InputError(f"{url}: this store cannot be opened ({error}). S3 needs the `s3` extra.") from error
 
     def _folder(self, ref: str) -> Folder:
         if not _is_ref(ref):
@@ -67,13 +68,14 @@ class Store:
         self, tensors: Mapping[str, Tensor], layout: ShardingConfig, metadata: Mapping[str, str] | None = None
     ) -> str:
         """Returns the ref once everything is durable. Every file is written anew, which heals a damaged copy."""
-        shards = [io.BytesIO() for _ in range(layout.shards + layout.parity)]
-        manifest = write_shards(*as_raw(tensors), layout, dict(sorted((metadata or {}).items())), shards)
+        shards: list[list[Bytes]] = [[] for _ in range(layout.shards + layout.parity)]
+        notes = dict(sorted((metadata or {}).items()))
+        manifest = write_shards(*as_raw(tensors), layout, notes, [blocks.append for blocks in shards])
         folder = self._folder(manifest.ref)
         with folder.claimed():
             with folder.writing(manifest.names) as files:
-                for file, shard in zip(files, shards, strict=True):
-                    file.write(shard.getvalue())
+                for file, blocks in zip(files, shards, strict=True):
+                    file.writelines(blocks)
             with folder.writing([MANIFEST_NAME]) as (file,):
                 file.write(manifest.content)
         return manifest.ref

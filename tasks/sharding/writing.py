@@ -1,16 +1,16 @@
 """Turning tensors into data shards, parity shards and a manifest, a stripe at a time."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
-from typing import BinaryIO
 
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.sharding import ShardingConfig
 from jepaflow.tasks.sharding.header import Header
 from jepaflow.tasks.sharding.manifest import MAX_MANIFEST_BYTES, Manifest, first_problem
 from jepaflow.tasks.sharding.parity import block_bytes, parity_blocks
-from jepaflow.tasks.sharding.placement import PlacedTensor, shard_headers
+from jepaflow.tasks.sharding.placement import PlacedTensor
 from jepaflow.tasks.sharding.specs import Bytes, Read, TensorSpec, hash_weights
 from jepaflow.tasks.sharding.strategies import STRATEGIES
 
@@ -70,20 +70,22 @@ def write_shards(
     read: Read,
     layout: ShardingConfig,
     metadata: Mapping[str, str],
-    files: Sequence[BinaryIO],
+    writes: Sequence[Callable[[Bytes], object]],
 ) -> Manifest:
-    """`files` receive the data shards, then the parity shards. The manifest is the caller's to write, last."""
+    """`writes` receive the data shards, then the parity shards. The manifest is the caller's to write, last."""
     plan = _unhashed(specs, layout, metadata)
-    headers = shard_headers(plan.tensors, layout.shards)
+    pool = ThreadPoolExecutor(1)  # hashing is most of the work, and runs outside the interpreter's lock
+    weights_hash = pool.submit(hash_weights, specs, read)
+    pool.shutdown(wait=False)
     shards = [
         _blocks(header, spans, read, block_bytes(layout.shards))
-        for header, spans in zip(headers, _spans(plan.tensors, headers), strict=True)
+        for header, spans in zip(plan.headers, _spans(plan.tensors, plan.headers), strict=True)
     ]
-    digests = [hashlib.sha256() for _ in files]
+    digests = [hashlib.sha256() for _ in writes]
     for stripe in zip_longest(*shards, fillvalue=b""):
-        for block, digest, file in zip([*stripe, *parity_blocks(stripe, layout.parity)], digests, files, strict=True):
+        for block, digest, write in zip([*stripe, *parity_blocks(stripe, layout.parity)], digests, writes, strict=True):
             digest.update(block)
-            file.write(block)
+            write(block)
     sums = [digest.hexdigest() for digest in digests]
-    hashes = {"weights_hash": hash_weights(specs, read), "data": sums[: layout.shards], "parity": sums[layout.shards :]}
+    hashes = {"weights_hash": weights_hash.result(), "data": sums[: layout.shards], "parity": sums[layout.shards :]}
     return Manifest(**{field: getattr(plan, field) for field in Manifest.model_fields} | hashes)
