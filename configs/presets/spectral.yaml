@@ -3,5 +3,5 @@ name: spectral
 data: {source: digits, image_size: 16, holdout: 0.2}
 model: {objective: spectral, encoder: convnet, width: 64, depth: 3}
 spectral: {outputs: 16, timesteps: [0, 100, 200, 300, 400, 500, 600, 800]}
-train: {steps: 1200, batch_size: 128, lr: 3.0e-3}
+train: {steps: 1000, batch_size: 128, lr: 3.0e-3}
 federation: {rounds: 20}

@@ -17,11 +17,11 @@ def principal_axes(covariance: Tensor) -> tuple[Tensor, Tensor]:
 def ridge_whitening(covariance: Tensor, ridge: float) -> Tensor:
     """W [D, D] with Wᵀ(Σ + δI)W = I, where δ is `ridge` times the mean variance. Finite for any finite Σ.
 
-    W is triangular: column k is feature k less what the features before it explain. Unlike principal axes, such
-    columns keep their order and sign from one batch or site to the next.
+    The columns are the principal axes. With a triangular W, columns that all copy the first would each look white.
     """
-    identity = torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
-    scale = covariance.diagonal().mean()
-    delta = max(ridge, ROUNDING) * scale if scale > 0 else 1.0
-    factor, _ = torch.linalg.cholesky_ex(covariance + delta * identity, upper=True)
-    return torch.linalg.solve_triangular(factor, identity, upper=True)
+    if not covariance.isfinite().all():
+        return torch.full_like(covariance, torch.nan)
+    variances, axes = torch.linalg.eigh(covariance)
+    variances = variances.clamp(min=0)
+    delta = max(ridge, ROUNDING) * variances.mean() if variances.any() else 1.0
+    return (axes * (variances + delta).rsqrt()).flip(1)
