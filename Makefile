@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
+PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 
 .PHONY: demo test test-slow install lint types docs
 
@@ -10,10 +11,10 @@ demo: install
 	$(BIN)/jepaflow run
 
 test: install
-	$(BIN)/pytest -q -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) -m "not slow"
 
 test-slow: install
-	$(BIN)/pytest -q -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) -m slow
 
 install: $(VENV)/installed
 
@@ -36,3 +37,6 @@ types:
 	rm -rf build/types/jepaflow && mkdir -p build/types/jepaflow
 	cd build/types/jepaflow && ln -s ../../../jepaflow/*.py ../../../jepaflow/cli ../../../configs ../../../flows ../../../models ../../../tasks .
 	cd build/types && $(BIN)/mypy --config-file ../../pyproject.toml -p jepaflow
+
+docs: install
+	$(BIN)/python -m jepaflow.configs.reference > docs/config.md

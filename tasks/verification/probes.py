@@ -1,10 +1,13 @@
 """What the labels can be read from: the trained encoder, its untrained twin, or the raw input."""
 
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 from torch.nn import functional
 
 from jepaflow.configs.errors import InputError
@@ -13,10 +16,11 @@ from jepaflow.configs.section import Value
 from jepaflow.configs.verification import VerificationConfig
 from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.training.environment import usable_cores
 from jepaflow.tasks.verification.candidate import Candidate
 from jepaflow.tasks.verification.pool import Pool
 from jepaflow.tasks.verification.protocol import Protocol, choose_protocol
-from jepaflow.tasks.verification.scores import Gain, paired_gain
+from jepaflow.tasks.verification.scores import Gain, Scores, paired_gain
 
 KINDS = ("few_label", "linear", "knn")
 # Larger inputs are averaged down to this many values (a 32×32 colour image) for the raw baseline.
@@ -69,6 +73,13 @@ def labelled_pool(data: PreparedData, config: VerificationConfig) -> tuple[Pool,
     return pool, [found for found in map(protocol, declared_first(data, config)) if found]
 
 
+def score_each(protocol: Protocol, features: Sequence[np.ndarray], kind: str) -> list[Scores]:
+    # On matrices this small, BLAS threads spend ten times longer waiting for each other than working.
+    with threadpool_limits(1, "blas"), warnings.catch_warnings(), ThreadPoolExecutor(usable_cores()) as threads:
+        warnings.filterwarnings("ignore", module="sklearn")  # the read-outs stop short of convergence on purpose
+        return list(threads.map(lambda each: protocol.scores(each, kind), features))
+
+
 def run_probes(candidate: Candidate, data: PreparedData) -> Probing:
     pool, protocols = labelled_pool(data, candidate.config.verification)
     if not protocols:
@@ -80,7 +91,7 @@ def run_probes(candidate: Candidate, data: PreparedData) -> Probing:
     probes, gains = [], []
     for protocol in protocols:
         for kind in KINDS:
-            trained, *twins, raw = (protocol.scores(each, kind) for each in features)
+            trained, *twins, raw = score_each(protocol, features, kind)
             untrained = (max if protocol.classify else min)(twins, key=lambda scores: scores.mean)
             if kind == "few_label":
                 gains.append(paired_gain(protocol.few_label_metric, protocol.classify, trained, untrained))

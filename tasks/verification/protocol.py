@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from jepaflow.configs.verification import VerificationConfig
 from jepaflow.tasks.data.prepared import Target
@@ -49,8 +48,6 @@ class Protocol:
         labels = f"{few} labels a class" if self.classify else f"{few * REGRESSION_CLASSES} labels"
         return f"{self.metric} on {self.target.name}, from {labels}"
 
-    # On matrices this small, BLAS threads spend ten times longer waiting for each other than working.
-    @threadpool_limits.wrap(limits=1, user_api="blas")
     def scores(self, features: np.ndarray, kind: str) -> Scores:
         """Each sample's accuracy, or absolute error, for a `few_label`, `linear` or `knn` probe."""
         readout = readouts.nearest if kind == "knn" else readouts.linear

@@ -1,9 +1,7 @@
 """Simple models fitted on frozen features. Each maps (known features, their labels, new features) to predictions."""
 
-import warnings
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
@@ -46,7 +44,4 @@ def _logistic(
 ) -> np.ndarray:
     if np.ptp(labels) == 0:
         return np.full(len(new), labels[0])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        warnings.filterwarnings("ignore", "The number of unique classes")
-        return LogisticRegression(C=inverse_penalty, max_iter=iterations).fit(known, labels).predict(new)
+    return LogisticRegression(C=inverse_penalty, max_iter=iterations).fit(known, labels).predict(new)
