@@ -48,7 +48,9 @@ def groups_of(config: str | GroupConfig, found: Found, labels: tuple[Table, Matc
             f"data.group: {config!r} is neither a column of the labels table nor a pattern like '^([^_]+)_'. {hint}"
         )
     pattern = _compiled(config)
-    keys, notes = _keys([_search(pattern, name) for name in found.names], found, f"by the pattern {config} on names")
+    keys, notes = _keys(
+        [_search_name(pattern, name) for name in found.names], found, f"by the pattern {config} on names"
+    )
     return Groups(keys, GROUP_PREFIX + config, notes)
 
 
@@ -63,6 +65,12 @@ def _search(pattern: re.Pattern[str], text: str) -> str:
     """What the pattern's brackets hold, or else all that it matches."""
     match = pattern.search(text)
     return clean("/".join(part or "" for part in match.groups() or [match[0]])) if match else ""
+
+
+def _search_name(pattern: re.Pattern[str], name: str) -> str:
+    """The file's own name is tried first, so that `^([^_]+)_` does not split a patient by class folder."""
+    own = "" if "/" in pattern.pattern else _search(pattern, name.rpartition("/")[2])
+    return own or _search(pattern, name)
 
 
 def _searched(path: str, pattern: str) -> Table:

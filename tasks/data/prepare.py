@@ -109,8 +109,8 @@ def _datasets(
     layout = modality.layout(headers, fixed and fixed.model_copy(update={"mean": (), "std": ()}))
     for dataset, _ in ready.values():
         _check_fits(dataset, layout.spec, config, stored_model=spec is not None)
-    for name, source in raw.items():
-        ready[name] = assemble(source, modality, layout, config, cache)
+    for name, surveyed in raw.items():
+        ready[name] = assemble(surveyed, modality, layout, config, cache)
         pointers[name].parent.mkdir(exist_ok=True)
         write_atomically(pointers[name], ready[name][0].folder.name)
     notes = [modality.describe(next(iter(ready.values()))[0].description.layout, headers)]

@@ -18,7 +18,7 @@ def held_out(table: np.ndarray, rule: HoldoutRule) -> np.ndarray:
 
 def normalised(spec: InputSpec, moments: Sequence[np.ndarray]) -> InputSpec:
     """`moments` holds each site's [n, 2, channels] means of x and x²; only their sums and counts are merged."""
-    mean, square = sum(site.sum(0) for site in moments) / np.float64(sum(map(len, moments)))
+    mean, square = np.array([site.sum(0) for site in moments]).sum(0) / sum(map(len, moments))
     std = np.sqrt(np.maximum(square - mean**2, 0))
     std = np.where(std > CONSTANT_BELOW * mean, std, 1.0)
     return spec.model_copy(update={"mean": _rounded(mean), "std": _rounded(std)})

@@ -30,7 +30,7 @@ def survey_files(files: list[File], modality: Modality, memo: Path) -> tuple[lis
     known = json.loads(memo.read_text()) if memo.exists() else {}
 
     def remembered(file: File) -> Surveyed | None:
-        entry = known.get(str(file.path))
+        entry = known.get(str(file.path), [])
         unchanged = entry and attempt(lambda: stamp_of(modality.parts(file.path))) == entry[0]
         return Surveyed(file, *entry) if unchanged else None
 

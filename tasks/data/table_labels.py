@@ -35,7 +35,8 @@ def table_labels(
     if config.span and not times:
         times = [np.full(len(table.columns[match.id_column]), float(edge)) for edge in config.span]
     kinds = {table.heading(name, "data.labels.kinds"): kind for name, kind in config.kinds.items()}
-    labels, notes = {}, []
+    labels = {}
+    notes: list[str] = []
     for heading in _label_headings(table, config, {match.id_column, group_column, *edges}, notes):
         cells = [""] * len(table.columns[heading])
         for row in (row for rows in match.rows.values() for row in rows):
@@ -47,7 +48,7 @@ def table_labels(
         if not config.columns and _is_free_text(column):
             notes.append(f"Labels: {heading!r} is not used, since nearly every row has its own value")
             continue
-        values, disputed = _by_sample(column, match, times, found)
+        values, disputed = _by_time(column, match, times, found) if times else _by_name(column, match, found)
         labels[heading] = Column(values, column.classes)
         if disputed:
             notes.append(f"Labels: rows disagree on {heading!r}, which is left out for {listed(disputed)}")
@@ -87,7 +88,7 @@ def _are_codes(heading: str, values: np.ndarray) -> bool:
 
 def _is_free_text(column: Column) -> bool:
     count = len(column.classes or ())
-    return count > MAX_FREE_TEXT_CLASSES and count > 0.9 * np.count_nonzero(~np.isnan(column.values))
+    return count > MAX_FREE_TEXT_CLASSES and count > 0.9 * int(np.count_nonzero(~np.isnan(column.values)))
 
 
 def _label_headings(table: Table, config: LabelsConfig, taken: set[str | None], notes: list[str]) -> list[str]:
@@ -121,20 +122,24 @@ def _seconds(table: Table, heading: str, config: LabelsConfig) -> np.ndarray:
     return np.array([parsed[cell] for cell in cells]) * seconds_per_unit(heading)
 
 
-def _by_sample(column: Column, match: Match, times: list[np.ndarray], found: Found) -> tuple[np.ndarray, list[str]]:
+def _by_name(column: Column, match: Match, found: Found) -> tuple[np.ndarray, list[str]]:
     """The value for each sample, and the names whose rows contradict each other."""
-    if not times or found.start_seconds is None:
-        values, disputed = np.full(len(found.names), np.nan), []
-        cells = column.values.tolist()
-        for place, rows in match.rows.items():
-            given = {cells[row] for row in rows if not np.isnan(cells[row])}
-            values[place] = min(given) if len(given) == 1 else np.nan
-            disputed += [found.names[place]] if len(given) > 1 else []
-        return values[found.name_of], disputed
+    values, disputed = np.full(len(found.names), np.nan), []
+    cells = column.values.tolist()
+    for place, rows in match.rows.items():
+        given = {cells[row] for row in rows if not np.isnan(cells[row])}
+        values[place] = min(given) if len(given) == 1 else np.nan
+        disputed += [found.names[place]] if len(given) > 1 else []
+    return values[found.name_of], disputed
+
+
+def _by_time(column: Column, match: Match, times: list[np.ndarray], found: Found) -> tuple[np.ndarray, list[str]]:
+    """The same for windows. `times` holds each row's time, or its span's start and end."""
+    assert found.start_seconds is not None
     values, disputed = np.full(len(found.name_of), np.nan), []
     order = np.lexsort((found.start_seconds, found.name_of))
     bounds = np.searchsorted(found.name_of[order], np.arange(len(found.names) + 1))
-    known = ~np.isnan([column.values, *times]).any(0)
+    known = ~np.isnan(column.values + sum(times))
     for place, every_row in match.rows.items():
         windows, rows = order[bounds[place] : bounds[place + 1]], np.array(every_row)[known[every_row]]
         starts, given = found.start_seconds[windows], column.values[rows]

@@ -45,6 +45,8 @@ def read_table(
     path: Path, header: Sequence[str] | None = None, is_name: Callable[[str], bool] = lambda _: False
 ) -> Table:
     """`is_name` tells a sample's name from a heading, and so whether the first row is a header."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such table.")
     try:
         rows = [(line, cells) for line, row in _rows(path) if any(cells := [clean(cell) for cell in row])]
     except InputError:

@@ -24,7 +24,7 @@ MAX_FORTRAN_BYTES = 2 << 30  # such an array cannot be streamed by image
 
 def read(path: Path) -> Pictures:
     if not zipfile.is_zipfile(path):
-        return pictures_of(_stack(partial(path.open, "rb")))
+        return pictures_of(_stack(lambda: path.open("rb")))
     parts = [pictures_of(_stack(partial(_member, path, key))) for key in _image_keys(path)]
     return replace(
         parts[0],

@@ -29,7 +29,7 @@ def read(path: Path, config: SignalsConfig) -> Recording:
     wfdb = physio_module("wfdb")
     record = str(path.absolute().with_suffix(""))
     header = layout = wfdb.rdheader(record)
-    stretches = [(record, header.sig_len)]
+    stretches: list[tuple[Any, int | None]] = [(record, header.sig_len)]
     if isinstance(header, wfdb.MultiRecord):
         names = [None if name == NOTHING else str(path.absolute().with_name(name)) for name in header.seg_name]
         stretches = list(zip(names, header.seg_len, strict=True))

@@ -147,6 +147,12 @@ def test_a_group_never_straddles_the_split_or_two_sites_however_it_is_given(prep
     assert sum(map(len, shares[0])) == 12
 
 
+@pytest.mark.parametrize(("pattern", "groups"), [("^([^_]+)_", 3), ("^([^/]+)/", 2), ("(cat|dog)", 2)])
+def test_a_pattern_finds_a_patient_across_class_folders(prepare, folder, pattern, groups):
+    root = folder([f"{name}/p{patient}_a.png" for name in ("cat", "dog") for patient in range(3)])
+    assert prepare(root, group=pattern, holdout=1e-6).sites[0].train.groups == groups
+
+
 def test_groups_that_are_mistyped_contradictory_or_missing_are_reported(prepare, folder, table):
     root, path = folder(FILES), table("id,patient,label\n007,A,cat\n007,B,cat\n")
     for group, message in [
