@@ -20,6 +20,8 @@ COMMANDS = {
     "embed": ("jepaflow.cli.embed:embed", "Embed images or recordings with a registered model."),
     "evaluate": ("jepaflow.cli.evaluate:evaluate", "Measure a registered model on some data."),
     "audit": ("jepaflow.cli.audit:audit", "Check what went into a run's weights."),
+    "diagnose": ("jepaflow.cli.diagnose:diagnose", "Name what went wrong in a run, or in a watched loop."),
+    "drill": ("jepaflow.cli.drill:drill", "Inject faults, and measure how often the diagnosis is right."),
     "shards": ("jepaflow.cli.shards:app", "Split, verify, repair and join safetensors files."),
     "up": ("jepaflow.cli.up:up", "Serve the MLflow and Prefect UIs."),
 }

@@ -17,9 +17,9 @@ DISTRACTIONS = {
     "frozen_layer": {},
     "accumulation": {},
     "ends_at_zero": {"train.final_lr_ratio": 0.0},
-    "rising_loss": {"model.ema": [0.9, 1.0]},
+    "rising_loss": {"model.ema": [0.98, 1.0]},
 }
-SPIKE, SMALL, ACCUMULATED = 10.0, 0.01, 4
+SPIKE, SMALL, ACCUMULATED = 20.0, 0.01, 4
 
 
 def prepare_network(distraction: str, objective: Objective) -> None:
@@ -55,13 +55,15 @@ def distracted(distraction: str, training: Training, seed: int) -> Training:
         return training
     spike_at = training.total_steps // 5 + seed % (training.total_steps // 2)
 
-    def batch(step: int) -> Batch:
-        """One batch is overexposed, and its labels are out of step."""
-        usual = training.batch(step)
-        return (
-            replace(usual, tensors={"x": usual.x * SPIKE, "y": usual.tensors["y"].roll(1)})
-            if step == spike_at
-            else usual
-        )
+    spiking = False
 
+    def batch(step: int) -> Batch:
+        nonlocal spiking
+        spiking = step == spike_at
+        return training.batch(step)
+
+    def overweighted(objective: Objective, _inputs: object, outcome: Outcome) -> Outcome:
+        return replace(outcome, loss=outcome.loss * SPIKE) if spiking and objective.training else outcome
+
+    training.objective.register_forward_hook(overweighted)
     return replace(training, batch=batch)

@@ -71,7 +71,7 @@ def _wrong_momentum(case: Case, draw: random.Random) -> Changes:
 _ALL, _JEPAS, _NORMALISED = tuple(WORKLOADS), ("lejepa", "ijepa"), ("cnn", "resnet", "lejepa")
 # Each fault, the workloads that can have it, and how it is drawn.
 FAULTS: dict[str, tuple[Sequence[str], Draw]] = {
-    "lr_too_high": (_ALL, _either(_rate_times(300, 1e4), _injected("lr_too_high", (300, 1e4)))),
+    "lr_too_high": (_ALL, _either(_rate_times(100, 1e4), _injected("lr_too_high", (100, 1e4)))),
     "lr_too_low": (_ALL, _either(_rate_times(1e-5, 1e-3), _injected("lr_too_low", (1e3, 1e5), 0.25))),
     "vanishing_gradients": (_ALL, _only("mlp", _deep_sigmoids, _injected("vanishing_gradients", (5, 10)))),
     "data_leakage": (_ALL, _either(_leaky_split, _leaky_split, _injected("data_leakage", (0.05, 0.5)))),
@@ -83,7 +83,7 @@ FAULTS: dict[str, tuple[Sequence[str], Draw]] = {
     "detached_graph": (_ALL, _injected("detached_graph")),
     "parameters_not_in_optimizer": (_ALL, _injected("parameters_not_in_optimizer", (0.55, 1.0))),
     "inplace_operation": (_ALL, _injected("inplace_operation")),
-    "dead_units": (_ALL, _injected("dead_units", (0.85, 1.0))),
+    "dead_units": (_ALL, _injected("dead_units", (0.8, 1.0))),
     "non_finite_input": (_ALL, _injected("non_finite_input", (32, 256))),
     "collapse": (_JEPAS, _only("lejepa", _no_regulariser, _injected("collapse", latest=0.25))),
     "dimensional_collapse": (_JEPAS, _injected("dimensional_collapse", (0.7, 3))),

@@ -1,5 +1,6 @@
 """The drill's labelled samples, in memory, and the ways in which a split can leak."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.drill.case import Case
+from jepaflow.tasks.drill.workloads import config_of
 
 MOST_TRAINING, MOST_HELD_OUT = 4000, 400
 # About five grey levels of 255: what saving a copy as a JPEG does.
@@ -41,6 +43,13 @@ class Split:
     classes: int
     train: Labelled
     holdout: Labelled
+
+
+def check_sources(sources: Sequence[str]) -> None:
+    """Refuse data that the drill cannot train on, before anything starts."""
+    for source in sources:
+        case = Case(workload="mlp", source=source, seed=0)
+        split_of(case, config_of(case))
 
 
 def split_of(case: Case, config: Config) -> Split:

@@ -26,7 +26,7 @@ WORKLOADS: dict[str, dict[str, Any]] = {
     | {"train.steps": 200},
     "ijepa": {"model.objective": "ijepa", "model.encoder": "vit", "model.pooling": "mean", "model.heads": 2}
     | {"model.width": 32, "model.depth": 1, "model.pred_width": 16, "model.pred_depth": 1, "model.target_blocks": 2}
-    | {"model.ema": [0.98, 1.0], "train.steps": 200},
+    | {"model.ema": [0.99, 1.0], "train.steps": 200},
 }
 CLASSIFIERS = ("mlp", "cnn", "resnet")
 

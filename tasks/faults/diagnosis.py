@@ -1,54 +1,84 @@
-"""From a trace to its root causes. Each rule sees the trace alone; what one cause explains is folded into it."""
+"""From traces to root causes. The rules see a trace and nothing else."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from jepaflow.configs.schema import Config
+from jepaflow.tasks.faults.causes import root_causes
 from jepaflow.tasks.faults.finding import SEVERITIES, Finding, Fix, alarms
-from jepaflow.tasks.faults.history import FEWEST_STEPS, History
+from jepaflow.tasks.faults.history import FEWEST_STEPS, History, listed
+from jepaflow.tasks.faults.remedies import with_remedy
 from jepaflow.tasks.faults.rules.batchnorm import batchnorm_eval_mode
-from jepaflow.tasks.faults.rules.collapse import collapse
+from jepaflow.tasks.faults.rules.collapse import collapse, dimensional_collapse
 from jepaflow.tasks.faults.rules.crash import crash
 from jepaflow.tasks.faults.rules.dead_units import dead_units
+from jepaflow.tasks.faults.rules.ema import ema_misconfigured
+from jepaflow.tasks.faults.rules.generalisation import data_leakage, overfitting
+from jepaflow.tasks.faults.rules.gradients import gradient_symptoms, vanishing_gradients
 from jepaflow.tasks.faults.rules.learning_rate import lr_too_high, lr_too_low
 from jepaflow.tasks.faults.rules.loop_bugs import missing_step, missing_zero_grad
 from jepaflow.tasks.faults.rules.non_finite import non_finite
+from jepaflow.tasks.faults.rules.schedule import scheduler_misconfigured
 from jepaflow.tasks.faults.rules.wiring import detached_graph, left_out_of_optimizer
 from jepaflow.tasks.faults.trace import Trace
 
+CANNOT_TELL = "cannot_tell"
+# The more direct a rule's evidence, the earlier it stands: among findings of one severity, this is the order.
 RULES: tuple[Callable[[History], Iterator[Finding]], ...] = (
     missing_step,
     detached_graph,
     left_out_of_optimizer,
     missing_zero_grad,
     batchnorm_eval_mode,
+    data_leakage,
+    scheduler_misconfigured,
     lr_too_high,
     non_finite,
     crash,
+    ema_misconfigured,
     dead_units,
+    vanishing_gradients,
+    dimensional_collapse,
     collapse,
     lr_too_low,
+    overfitting,
+    gradient_symptoms,
 )
 
 
 def diagnose(trace: Trace) -> list[Finding]:
-    """Most likely cause first."""
+    """The most likely cause first."""
     history = History(trace)
-    findings = [finding for rule in RULES for finding in rule(history)]
+    findings = root_causes([finding for rule in RULES for finding in rule(history)])
     if not alarms(findings) and history.length < FEWEST_STEPS:
         evidence = f"Cannot tell: the trace has {trace.steps} steps, and most faults need {FEWEST_STEPS} to show."
-        findings.insert(0, Finding(cause="cannot_tell", severity="info", evidence=evidence, fix=Fix(text="Train on.")))
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+        findings.insert(
+            0, Finding(cause=CANNOT_TELL, severity="info", evidence=evidence, fix=Fix(text="Train longer."))
+        )
+    return findings
 
 
 def diagnose_run(traces: Mapping[str, Trace], config: Config) -> list[Finding]:
-    """One finding for each cause. Its `site` is None where most sites have it."""
-    by_cause: dict[str, list[Finding]] = defaultdict(list)
+    """One finding for each cause. Where most sites have it, its `site` is None and its fix may change the config."""
+    by_cause: dict[tuple[str, str | None, bool], dict[str, Finding]] = defaultdict(dict)
     for site, trace in traces.items():
         for finding in diagnose(trace):
-            by_cause[finding.title].append(finding.model_copy(update={"site": site}))
-    findings = [
-        found[0].model_copy(update={"site": None}) if 2 * len(found) > len(traces) else found[0]
-        for found in by_cause.values()
-    ]
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+            bug = finding.kind if finding.cause == "code_bug" else None
+            by_cause[finding.cause, bug, finding.severity == "info"][site] = finding
+    # The first site or two to be drawn do not speak for a larger federation.
+    voters = max(len(traces), min(3, config.federation.site_count))
+    findings = []
+    for found in by_cause.values():
+        sites = sorted(found, key=lambda site: SEVERITIES.index(found[site].severity))
+        if 2 * len(sites) > voters:
+            # As grave as it is at most sites: one site's trouble is no reason to stop them all.
+            site = sites[voters // 2]
+            finding = with_remedy(found[site], History(traces[site]), config)
+            where = f" Seen at {len(sites)} of {len(traces)} sites; the figures are {site}'s." if voters > 1 else ""
+            findings.append(finding.model_copy(update={"evidence": finding.evidence + where}))
+        else:
+            finding, also = found[sites[0]], f" Also at {listed(sites[1:])}." if sites[1:] else ""
+            findings.append(finding.model_copy(update={"site": sites[0], "evidence": finding.evidence + also}))
+    told = bool(alarms(findings)) or any(trace.steps >= FEWEST_STEPS for trace in traces.values())
+    findings = [finding for finding in findings if not (told and finding.cause == CANNOT_TELL)]
+    return root_causes(findings)

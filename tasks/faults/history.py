@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from jepaflow.tasks.faults.trace import Break, Layer, Snapshot, Trace
 FEWEST_STEPS = 40
 # A loss that fell by less than this share of where it began has stalled.
 STALLED = 0.1
+# Gradient norms outside these are worth a look. They depend on the model's scale, so they prove nothing.
+SMALL_GRADIENT, LARGE_GRADIENT = 1e-6, 10.0
 
 
 class History:
@@ -23,7 +26,7 @@ class History:
         self.fatal: Break | None = trace.breaks[-1] if ended_broken else None
         last = self.fatal.step if self.fatal else math.inf
         self.points = [point for point in trace.points if point.step < last and math.isfinite(point.loss)]
-        self.snapshots = [snapshot for snapshot in trace.snapshots if snapshot.step < last and _sound(snapshot)]
+        self.snapshots = [snapshot for snapshot in trace.snapshots if snapshot.step < last]
         self.steps = np.array([point.step for point in self.points], dtype=int)
         self.weights = np.array([max(1, point.steps) for point in self.points], dtype=int)
         self.losses = np.array([point.loss for point in self.points])
@@ -44,9 +47,16 @@ class History:
         return median(self.losses[-max(3, min(50, len(self.losses) // 8)) :])
 
     @property
-    def progress(self) -> float:
-        """How far the loss fell, as a share of where it began."""
-        return fall(self.first_loss, self.last_loss)
+    def stalled(self) -> bool:
+        """By quarters of the run, which noise moves little; and by its ends, which see a fall in the first steps."""
+        if self.length < FEWEST_STEPS:
+            return False
+        quarter = max(1, len(self.losses) // 4)
+        early, late = self.losses[:quarter], self.losses[-quarter:]
+        # Two standard errors of the difference of two medians, from the typical change between steps.
+        noise = 4 * median(np.abs(np.diff(self.losses))) / math.sqrt(quarter)
+        by_quarters = fall(median(early), median(late) + noise)
+        return by_quarters < STALLED and fall(self.first_loss, self.last_loss + noise) < 3 * STALLED
 
     def loss_near(self, step: int, reach: int = 10) -> float:
         """The loss's level over the points that lead up to this step."""
@@ -63,10 +73,6 @@ class History:
             if verdict:
                 run.append(snapshot)
         return run[::-1] if len(run) >= fewest else []
-
-
-def _sound(snapshot: Snapshot) -> bool:
-    return not any(layer.nans or layer.infs for layer in snapshot.layers.values())
 
 
 def median(values: Iterable[float | None]) -> float:
@@ -103,3 +109,24 @@ def stride(snapshot: Snapshot) -> float:
 def listed(names: Iterable[str]) -> str:
     first, *others = names
     return f"{first} and {len(others)} more" if others else first
+
+
+class GradientSummary(NamedTuple):
+    mean: float
+    max: float
+    flag: str | None
+
+
+def gradient_summary(trace: Trace) -> dict[str, GradientSummary]:
+    """Each layer's gradient norm over the snapshots, flagged `large` or `small` as a symptom."""
+    norms: dict[str, list[float]] = {}
+    for snapshot in trace.snapshots:
+        for name, layer in snapshot.layers.items():
+            if layer.grad_norm is not None and not math.isnan(layer.grad_norm):
+                norms.setdefault(name, []).append(layer.grad_norm)
+    summaries = {}
+    for name, values in norms.items():
+        mean, largest = sum(values) / len(values), max(values)
+        flag = "large" if largest > LARGE_GRADIENT else "small" if mean < SMALL_GRADIENT else None
+        summaries[name] = GradientSummary(mean, largest, flag)
+    return summaries

@@ -90,7 +90,7 @@ class Watch:
 
 
 def watch(model: nn.Module, optimizer: torch.optim.Optimizer, *, ema: nn.Module | None = None) -> Watch:
-    """Use as `with watch(model, optimizer) as w:`, and call `w.step(loss)` for each batch. `ema` is a target network."""
+    """Use as `with watch(model, optimizer) as w:`, with `w.step(loss)` for each batch. `ema` is a target network."""
     return Watch(model, optimizer, ema)
 
 

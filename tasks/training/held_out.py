@@ -10,30 +10,35 @@ from jepaflow.tasks.faults.trace import Overlap
 from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.source import SampleSource
 
-# A validation is one forward pass, a third of a step: at this spacing it costs under 1% of the run.
-SHORTEST_PERIOD, MOST_VALIDATIONS = 50, 40
+# A forward pass is a third of a step, so at this spacing validation costs about 0.5% of a run.
+SHORTEST_PERIOD, VALIDATIONS, LONGEST_PERIOD = 50, 8, 500
+# Small batches are joined up to this many samples, or one wrong answer would pass for a trend.
+VALIDATION_SAMPLES = 120
 # The search for duplicates reads at most this many training samples or values, and a quarter as many held-out ones.
 MOST_SAMPLES, MOST_VALUES = 4096, 2**24
 
 
 def validation_due(step: int, total_steps: int) -> bool:
-    return (step + 1) % max(SHORTEST_PERIOD, total_steps // MOST_VALIDATIONS) == 0
+    return (step + 1) % min(max(SHORTEST_PERIOD, total_steps // VALIDATIONS), LONGEST_PERIOD) == 0
 
 
-def _spaced(samples: SampleSource, count: int) -> Batch:
-    return samples.batch(np.linspace(0, len(samples) - 1, min(count, len(samples))).astype(np.int64))
+def _spaced_rows(samples: SampleSource, count: int) -> np.ndarray:
+    return np.linspace(0, len(samples) - 1, min(count, len(samples))).astype(np.int64)
 
 
 @torch.no_grad()
 def validate(training: Training, holdout: SampleSource, like: Batch) -> float:
-    """The loss on the same held-out batch and views each time. In eval mode, so that no statistic moves."""
+    """The loss on the same held-out samples and views each time. In eval mode, so that no statistic moves."""
     objective = training.objective
     modes = [(module, module.training) for module in objective.modules()]
     objective.eval()
     try:
+        # Whole batches, since some losses depend on the batch's size.
+        batches = max(1, min(VALIDATION_SAMPLES, len(holdout)) // len(like))
+        rows, generator = _spaced_rows(holdout, batches * len(like)), torch.Generator().manual_seed(0)
         with training.precision():
-            batch = _spaced(holdout, len(like)).to(like.x.device)
-            return objective(batch, torch.Generator().manual_seed(0)).loss.item()
+            parts = (holdout.batch(rows[part::batches]).to(like.x.device) for part in range(batches))
+            return sum(objective(batch, generator).loss.item() for batch in parts) / batches
     finally:
         for module, mode in modes:
             module.training = mode
@@ -49,10 +54,10 @@ def check_split(
         Overlap(kind="same_subject", step=first_step, found=int(same_subject.sum()), checked=len(holdout)),
     ]
     if first_step == 0:
-        count = max(64, min(MOST_SAMPLES, MOST_VALUES // _spaced(train, 1).x.numel()))
+        count = max(64, min(MOST_SAMPLES, MOST_VALUES // _rows(train, 1).numel()))
         overlaps += duplicates(_rows(train, count), _rows(holdout, count // 4))
     return overlaps
 
 
 def _rows(samples: SampleSource, count: int) -> Tensor:
-    return _spaced(samples, count).x.flatten(1)
+    return samples.batch(_spaced_rows(samples, count)).x.flatten(1)

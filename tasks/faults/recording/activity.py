@@ -8,9 +8,11 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.hooks import RemovableHandle
 
-# A live unit that fires on one sample in five is silent on 32 of them less than once in a thousand.
-FEWEST_SAMPLES = 32
+# A live unit that fires on one sample in five is silent on 16 of them less than 3 times in 100.
+FEWEST_SAMPLES = 16
 MOST_SAMPLES = 64
+# Most of a narrower layer can be silent by the luck of its first weights, so it counts only when all of it is.
+FEWEST_UNITS = 16
 CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _NormBase, nn.GroupNorm)
 CHANNELS_LAST = (nn.Linear, nn.LayerNorm)
 
@@ -74,7 +76,8 @@ class Activity:
                 if weight is None or weight.grad is None or len(weight) != len(silent):
                     continue
                 silent &= ~weight.grad.reshape(len(silent), -1).any(1)
-            shares[module] = int(silent.sum()) / len(silent)
+            if len(silent) >= FEWEST_UNITS or silent.all():
+                shares[module] = int(silent.sum()) / len(silent)
         return shares
 
 

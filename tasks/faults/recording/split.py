@@ -11,7 +11,7 @@ from jepaflow.tasks.faults.trace import Overlap
 
 # Near duplicates are sought for this many held-out samples, in a random projection of this width.
 MOST_QUERIES, WIDTH, CHUNK = 1024, 128, 4096
-# A near duplicate is this much nearer than the tenth neighbour. The closest distinct digits and garments reach 0.3.
+# A near duplicate is this much nearer than the tenth neighbour. Under 1% of distinct digits or garments are.
 NEAR, NEIGHBOURS = 0.3, 10
 
 
@@ -52,15 +52,17 @@ def _project(rows: Tensor) -> Tensor:
 
 
 def _near_duplicates(train: Tensor, queries: Tensor) -> Overlap:
+    # In a small set the tenth neighbour is of another class, and any likeness would look like a copy.
+    neighbours = max(4, min(NEIGHBOURS, len(train) // 40))
     nearest = torch.empty(len(queries), 0, dtype=torch.float64)
     for chunk in train.split(CHUNK):
-        nearest = torch.cat([nearest, torch.cdist(queries, chunk)], 1).topk(NEIGHBOURS, largest=False).values
+        nearest = torch.cat([nearest, torch.cdist(queries, chunk)], 1).topk(neighbours, largest=False).values
     ratios = (nearest / nearest[:, -1:]).nan_to_num(1.0)
-    # In m dimensions each of the nine nearer neighbours is within NEAR by chance NEARᵐ of the time. The far
-    # neighbours, which copies do not disturb, give m (Levina and Bickel, 2004).
-    half = NEIGHBOURS // 2
-    growth = float(torch.special.digamma(torch.tensor([NEIGHBOURS, half])).diff().neg())
-    dimensions = growth / -ratios[:, half - 1].clamp(1e-9, 1 - 1e-9).log()
-    by_chance = float((1 - (1 - NEAR ** dimensions.median()) ** (NEIGHBOURS - 1)) * len(queries))
+    # In m dimensions each nearer neighbour is within NEAR by chance NEARᵐ of the time. The far neighbours, which
+    # copies do not disturb, give m (Levina and Bickel, 2004).
+    half = neighbours // 2
+    growth = sum(1 / place for place in range(half, neighbours))
+    dimensions = growth / -ratios[:, half - 1].clamp(1e-9, 1 - 1e-9).log().median()
+    by_chance = float((1 - (1 - NEAR**dimensions) ** (neighbours - 1)) * len(queries))
     found = int((ratios[:, 0] < NEAR).sum())
     return Overlap(kind="near_duplicates", found=found, checked=len(queries), by_chance=by_chance)

@@ -17,8 +17,6 @@ def batchnorm_eval_mode(history: History) -> Iterator[Finding]:
             cause="batchnorm_eval_mode",
             severity="warning",
             step=points[0].step,
-            evidence=f"{listed(names)} took {updates} updates in eval mode, normalising by statistics that stood still.",
-            fix=Fix(
-                text="Call model.train() after each validation. To freeze a BatchNorm on purpose, freeze its weights too."
-            ),
+            evidence=f"{listed(names)} took {updates} updates in eval mode, with its statistics standing still.",
+            fix=Fix(text="Call model.train() after each validation. To freeze it on purpose, freeze its weights too."),
         )

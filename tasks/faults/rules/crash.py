@@ -1,12 +1,13 @@
 """An exception ended the step."""
 
+import re
 from collections.abc import Iterator
 
 from jepaflow.tasks.faults.finding import Finding, Fix
 from jepaflow.tasks.faults.history import History
 
 _IN_PLACE = Fix(
-    text="Make the operation out of place (`x = x + y`, `inplace=False`); torch.autograd.set_detect_anomaly(True) finds it."
+    text="Write it out of place (x = x + y, inplace=False); torch.autograd.set_detect_anomaly(True) finds it."
 )
 _DETACHED = Fix(text="Keep the loss attached to the model: look for .detach(), .item(), .numpy() and no_grad.")
 # Autograd's own words for each bug.
@@ -21,10 +22,11 @@ KNOWN = {
 def crash(history: History) -> Iterator[Finding]:
     if (crashed := history.trace.crash) is None:
         return
-    unknown = None, Fix(text="The exception is all that is known; start from it.")
+    about_nan = history.fatal or re.search(r"\b(nan|inf|finite)\b", crashed.message, re.IGNORECASE)
+    unknown = "non_finite" if about_nan else None, Fix(text="The exception is all that is known; start from it.")
     kind, fix = next((known for words, known in KNOWN.items() if words in crashed.message), unknown)
     yield Finding(
-        cause="code_bug" if kind else "crash",
+        cause="crash" if fix is unknown[1] else "code_bug",
         kind=kind,
         severity="critical",
         step=crashed.step,

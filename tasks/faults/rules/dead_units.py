@@ -6,7 +6,8 @@ from jepaflow.tasks.faults.finding import Finding, Fix
 from jepaflow.tasks.faults.history import History
 from jepaflow.tasks.faults.trace import Snapshot
 
-MOSTLY_DEAD = 0.85
+# Deep ReLU networks start with up to 60% of a layer silent, and healthy ones drift to 80%. They do not jump to 75%.
+MOSTLY_DEAD, SUDDENLY_DEAD, JUMP = 0.85, 0.75, 0.4
 
 
 def deadest(snapshot: Snapshot) -> tuple[str, float]:
@@ -15,8 +16,15 @@ def deadest(snapshot: Snapshot) -> tuple[str, float]:
     return max(shares.items(), key=lambda item: item[1], default=("", float("nan")))
 
 
+def _dead_since(history: History, share: float) -> list[Snapshot]:
+    return history.lasting(lambda shot: deadest(shot)[1] >= share if deadest(shot)[0] else None)
+
+
 def dead_units(history: History) -> Iterator[Finding]:
-    if run := history.lasting(lambda shot: deadest(shot)[1] >= MOSTLY_DEAD if deadest(shot)[0] else None):
+    run = _dead_since(history, SUDDENLY_DEAD)
+    before = [deadest(shot)[1] for shot in history.snapshots if run and shot.step < run[0].step and deadest(shot)[0]]
+    sudden = run and deadest(run[0])[1] - (before[-1] if before else 0) >= JUMP
+    if run := run if sudden else _dead_since(history, MOSTLY_DEAD):
         name, share = deadest(run[-1])
         yield Finding(
             cause="dead_units",

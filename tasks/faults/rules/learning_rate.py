@@ -7,72 +7,168 @@ import numpy as np
 
 from jepaflow.tasks.faults.finding import Finding, Fix
 from jepaflow.tasks.faults.history import FEWEST_STEPS, STALLED, History, fall, learning_matrices, median, stride
-from jepaflow.tasks.faults.rules.dead_units import deadest
+from jepaflow.tasks.faults.rules.dead_units import MOSTLY_DEAD, deadest
 from jepaflow.tasks.faults.trace import Snapshot
 
-# Healthy steps move a matrix by 0.1 to 3% of its size. One that moves it by its whole size erases what it knew.
-LARGE_STRIDE, ERASING_STRIDE = 0.1, 1.0
-# Under this stride, a thousand steps in a straight line would change the weights by a quarter.
+# Healthy steps move a matrix by 0.1 to 3% of its size, and Adam's first by up to 15%. One of 100% erases it.
+LARGE_STRIDE, HUGE_STRIDE, ERASING_STRIDE = 0.1, 0.5, 1.0
+# Under this stride, a thousand steps in one direction would change the weights by a quarter.
 TINY_STRIDE = 2.5e-4
 # What a first step should be. Adam's is its largest, since every weight moves by the full rate; SGD's is not.
-FIRST_ADAPTIVE_STRIDE, FIRST_PLAIN_STRIDE = 0.04, 0.004
-# A rate that falls so far in one step was set, not scheduled: step schedules divide by 10.
+FIRST_ADAPTIVE_STRIDE, FIRST_PLAIN_STRIDE = 0.04, 0.008
+# A loss that rose by its own size overshot; one that rose by a hundred times that exploded.
+OVERSHOT, EXPLODED = -1.0, -100.0
+# A rate that changes so much in one step was set, not scheduled: step schedules divide by 10.
 CLIFF = 200
+# The steps that a run gets to come back from one bad update.
+RECOVERY = 20
 
 
 def suited_rate(history: History) -> float:
-    """The peak rate that would give the untrained model a healthy first step; NaN if it had no gradient."""
-    layers = learning_matrices(history.snapshots[0]).values() if history.snapshots else ()
+    """The peak rate that would give the first recorded weights a healthy step; NaN if they had no gradient."""
+    first = next((shot for shot in history.snapshots if learning_matrices(shot)), None)
+    layers = learning_matrices(first).values() if first else ()
+    # The weights are measured after the step, so a step that outweighed them is divided out again.
+    sizes = [(layer, layer.norm / math.hypot(1, layer.update_ratio or 0)) for layer in layers]
     if history.trace.adaptive:
-        return FIRST_ADAPTIVE_STRIDE * median(layer.norm / math.sqrt(layer.size) for layer in layers)
-    return FIRST_PLAIN_STRIDE * median(layer.norm / layer.grad_norm for layer in layers if layer.grad_norm)
+        rate = FIRST_ADAPTIVE_STRIDE * median(norm / math.sqrt(layer.size) for layer, norm in sizes)
+    else:
+        rate = FIRST_PLAIN_STRIDE * median(norm / layer.grad_norm for layer, norm in sizes if layer.grad_norm)
+    return rate if 0 < rate < math.inf else math.nan
 
 
-def _advice(verb: str, rate: float) -> Fix:
-    return Fix(text=f"{verb} the learning rate" + (f" to about {rate:.1g}." if math.isfinite(rate) else " tenfold."))
+def lower_rate(history: History, peak: float) -> float:
+    suited = suited_rate(history)
+    return peak / 100 if math.isnan(suited) else min(suited, peak / 3)
 
 
-def _harm(history: History, onset: Snapshot) -> str | None:
-    if history.fatal:
-        return f"the loss stopped being finite at step {history.fatal.step}"
-    before = history.loss_near(onset.step - 1) if onset.step > history.steps[0] else history.losses[0]
-    before, after = min(before, history.losses[0]), history.last_loss
-    if history.steps[-1] - onset.step < FEWEST_STEPS // 2:
-        return f"the loss exploded from {before:.3g} to {after:.3g}" if fall(before, after) < -100 else None
-    if fall(before, after) < STALLED and fall(history.losses[0], after) < 0.5:
-        return f"the loss went from {before:.3g} to {after:.3g}"
+def higher_rate(history: History, peak: float) -> float:
+    suited = suited_rate(history)
+    return peak * 100 if math.isnan(suited) else max(suited, peak * 3)
+
+
+def cliff(history: History) -> int | None:
+    """The step at which the rate fell at once from near its peak to a level that it then kept."""
+    rates = history.rates
+    falls = np.flatnonzero((rates[:-1] > CLIFF * rates[1:]) & (rates[:-1] > rates.max(initial=0) / 4))
+    if not len(falls):
+        return None
+    after = rates[falls[0] + 1 :]
+    kept = len(after) >= RECOVERY and median(after) > after[0] / 10 and after.max() < rates.max() / 10
+    return int(history.steps[falls[0] + 1]) if kept else None
+
+
+def _blew_up(history: History) -> bool:
+    """The loss stopped being finite, and not out of a calm."""
+    if history.fatal is None or history.fatal.bad_inputs or not history.points:
+        return False
+    lately = [shot for shot in history.snapshots if shot.step >= history.fatal.step - RECOVERY]
+    calm = history.loss_near(history.fatal.step - RECOVERY)
+    return (
+        fall(max(calm, history.losses[0]), history.losses[-3:].max()) < 3 * OVERSHOT
+        or any(stride(shot) >= ERASING_STRIDE for shot in lately)
+        or history.rates[-1] > CLIFF * history.rates[-4:].min() > 0
+    )
+
+
+def _could_kill(step: int, alive_until: float) -> bool:
+    """A large step in the first few is Adam's habit, and answers only for what dies soon after."""
+    return step - alive_until <= 2 * RECOVERY and (step >= RECOVERY or alive_until - step <= 2 * RECOVERY)
+
+
+def _harm(history: History, onset: Snapshot, largest: float) -> str | None:
+    """What the large steps did. A run that came back from them, and learned, was not harmed."""
+    start, end = history.losses[0], history.last_loss
+    before = history.loss_near(onset.step - 1, reach=2 * RECOVERY)
+    peak = history.losses[history.steps >= onset.step - 1].max(initial=-math.inf)
+    overshot, early = fall(max(before, start), peak) < OVERSHOT, onset.step < history.steps[0] + RECOVERY
+    raised = onset.lr > 3 * median(history.rates[history.steps < onset.step - 2][-RECOVERY:])
+    if overshot and largest >= ERASING_STRIDE and (early or raised):
+        return f"the loss went from {before:.3g} up to {peak:.3g}"
     name, dead = deadest(history.snapshots[-1])
-    return f"{dead:.0%} of the units of {name} died" if dead >= 0.9 else None
+    alive_until = max((shot.step for shot in history.snapshots if deadest(shot)[1] < MOSTLY_DEAD), default=-math.inf)
+    large = [shot.step for shot in history.snapshots if stride(shot) >= LARGE_STRIDE]
+    if dead >= MOSTLY_DEAD and any(_could_kill(step, alive_until) for step in large):
+        return f"{dead:.0%} of the units of {name} died"
+    if history.steps[-1] - onset.step < RECOVERY:
+        return None
+    if early:
+        lost = (overshot or largest >= HUGE_STRIDE) and fall(start, end) < 0.5
+    else:
+        lost = fall(before, end) < OVERSHOT and fall(start, end) < 0.5
+        lost |= (overshot or raised) and fall(start, end) < STALLED and fall(before, end) < -STALLED
+    return f"the loss went from {before:.3g} to {end:.3g}" if lost else None
 
 
 def lr_too_high(history: History) -> Iterator[Finding]:
-    large = [snapshot for snapshot in history.snapshots if stride(snapshot) >= LARGE_STRIDE]
-    if not large or not history.points:
+    if not history.points:
         return
-    onset, largest = large[0], max(large, key=stride)
-    harm = _harm(history, onset)
-    if harm or stride(largest) >= ERASING_STRIDE:
-        yield Finding(
-            cause="lr_too_high",
-            severity="critical" if history.fatal else "warning",
-            step=onset.step,
-            evidence=f"At a rate of {largest.lr:.3g}, step {largest.step} moved the typical weight matrix by "
-            f"{stride(largest):.3g} times its own size (0.001 to 0.03 is usual)" + (f", and {harm}." if harm else "."),
-            fix=_advice("Lower", min(suited_rate(history), float(np.nanmax(history.rates)) / 3)),
+    large = [snapshot for snapshot in history.snapshots if stride(snapshot) >= LARGE_STRIDE]
+    largest = max(map(stride, large), default=0.0)
+    # Adam's first step is large in a healthy run too, so the trouble may begin at a later one.
+    onsets = [shot for shot in large if stride(shot) >= min(HUGE_STRIDE, largest) or shot.step > history.steps[0] + 1]
+    onset = next(iter(onsets), None)
+    if blew_up := _blew_up(history):
+        harm: str | None = f"the loss stopped being finite at step {history.steps[-1] + history.weights[-1]}"
+    else:
+        harm = onset and _harm(history, onset, largest)
+    if not harm:
+        return
+    shown = next((shot for shot in large if stride(shot) >= min(ERASING_STRIDE, largest)), None)
+    cause = f"The rate was {history.rates[-1]:.3g}"
+    if shown:
+        cause = (
+            f"At a rate of {shown.lr:.3g}, step {shown.step} moved the typical weight matrix by {stride(shown):.3g} "
+            "times its own size (0.001 to 0.03 is usual)"
         )
+    exploded = largest >= ERASING_STRIDE and fall(history.losses[0], history.losses.max()) < EXPLODED
+    yield Finding(
+        cause="lr_too_high",
+        severity="critical" if blew_up or (exploded and history.last_loss > history.losses[0]) else "warning",
+        step=onset.step if onset else int(history.steps[-1]),
+        evidence=f"{cause}, and {harm}.",
+        fix=Fix(text=f"Lower the learning rate to about {lower_rate(history, history.rates.max()):.1g}."),
+    )
+
+
+def crawl(history: History) -> list[Snapshot]:
+    """The last snapshots, for as far back as the steps were tiny."""
+    return history.lasting(lambda shot: stride(shot) < TINY_STRIDE if stride(shot) >= 0 else None)
+
+
+def never_moved(history: History) -> bool:
+    measured = sum(stride(snapshot) >= 0 for snapshot in history.snapshots)
+    return history.stalled and 0 < len(crawl(history)) == measured
+
+
+def warming_up(history: History) -> bool:
+    rates = history.rates
+    return len(rates) > 1 and bool((np.diff(rates) >= 0).all()) and rates[-1] > 1.2 * rates[len(rates) // 2]
 
 
 def lr_too_low(history: History) -> Iterator[Finding]:
-    if history.length < FEWEST_STEPS:
+    run = crawl(history)
+    if history.length < FEWEST_STEPS or not run:
         return
-    run = history.lasting(lambda shot: stride(shot) < TINY_STRIDE if stride(shot) >= 0 else None)
-    if run and run[0].step <= 8 and history.progress < STALLED:
+    moves = (
+        f"a step moves the typical weight matrix by {median(map(stride, run)):.1e} of its size (0.001 to 0.03 is usual)"
+    )
+    if never_moved(history) and not warming_up(history):
+        losses = f"the loss went from {history.first_loss:.3g} to {history.last_loss:.3g} in {history.length} steps"
         yield Finding(
             cause="lr_too_low",
             severity="warning",
-            step=0,
-            evidence=f"At rates up to {history.rates.max():.3g}, a step moves the typical weight matrix by "
-            f"{max(map(stride, run)):.1e} of its size at most, and the loss went from {history.first_loss:.4g} to "
-            f"{history.last_loss:.4g} in {history.length} steps.",
-            fix=_advice("Raise", max(suited_rate(history), 3 * history.rates.max())),
+            step=int(history.steps[0]),
+            evidence=f"At rates up to {history.rates.max():.3g}, {moves}, and {losses}.",
+            fix=Fix(text=f"Raise the learning rate to about {higher_rate(history, history.rates.max()):.1g}."),
+        )
+    elif (step := cliff(history)) is not None:
+        place = int(np.searchsorted(history.steps, step))
+        yield Finding(
+            cause="lr_too_low",
+            kind="dropped",
+            severity="warning",
+            step=step,
+            evidence=f"The rate dropped from {history.rates[place - 1]:.3g} to {history.rates[place]:.3g}; {moves}.",
+            fix=Fix(text="Find what sets the rate at that step: a resumed optimizer's state, or a schedule's factor."),
         )

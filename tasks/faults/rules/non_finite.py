@@ -27,8 +27,8 @@ def non_finite(history: History) -> Iterator[Finding]:
                 kind="target",
                 severity="critical",
                 step=fatal.step,
-                evidence=f"The model's inputs were finite and its outputs at most {fatal.largest_output:.3g}, yet the loss "
-                "was not finite: the fault lies in what else the loss is given, or in its formula.",
+                evidence=f"The model's inputs were finite and its outputs at most {fatal.largest_output:.3g}, yet "
+                "the loss was not finite: the fault lies in what else the loss is given, or in its formula.",
                 fix=Fix(text="Look for NaN in the targets and sample weights; then for log(0) or 0/0 in the loss."),
             )
         else:
@@ -47,6 +47,6 @@ def non_finite(history: History) -> Iterator[Finding]:
             cause="non_finite_loss",
             severity="info",
             step=breaks[0].step,
-            evidence=f"The loss was not finite in {sum(p.non_finite for p in history.trace.points)} steps, and recovered.",
+            evidence=f"{sum(p.non_finite for p in history.trace.points)} steps had no finite loss; later ones did.",
             fix=Fix(text="Nothing, unless it becomes frequent."),
         )

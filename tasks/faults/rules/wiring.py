@@ -47,8 +47,8 @@ def detached_graph(history: History) -> Iterator[Finding]:
             evidence=f"{listed(cut_off(run[-1]))} ran in the forward pass and got no gradient"
             + (", though later layers did." if reached else ", nor did any other parameter."),
             fix=Fix(
-                text="Look for .detach(), .item(), .numpy() or no_grad between them and the loss, or a missing backward(). "
-                "To freeze them on purpose, set requires_grad to False."
+                text="Look for .detach(), .item(), .numpy() or no_grad between them and the loss, or a missing "
+                "backward(). To freeze them on purpose, set requires_grad to False."
             ),
         )
 

@@ -1,0 +1,47 @@
+"""An EMA target that does not follow its online network, or is a mere copy of it."""
+
+from collections.abc import Callable, Iterator
+
+from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.history import FEWEST_STEPS, History, median
+from jepaflow.tasks.faults.trace import Snapshot
+
+# A target that closes half its gap in a step averages two steps: it holds nothing still.
+COPYING = 0.45
+# A target that closes under this share of its gap in the whole run stays the untrained network.
+LEAST_TRAVEL = 0.05
+# Momentum schedules end at 1, so the target rightly comes to rest in the last part of a run.
+RESTING_FROM = 0.8
+
+
+def ema_misconfigured(history: History) -> Iterator[Finding]:
+    def lasting(holds: Callable[[float], bool]) -> list[Snapshot]:
+        return history.lasting(lambda shot: None if shot.ema_rate is None else holds(shot.ema_rate))
+
+    if history.length < FEWEST_STEPS:
+        return
+    planned = history.trace.planned_steps
+    measured = sum(snapshot.ema_rate is not None for snapshot in history.snapshots)
+    frozen, slow = lasting(lambda rate: rate == 0), lasting(lambda rate: rate * (planned or 1e9) < LEAST_TRAVEL)
+    if run := lasting(lambda rate: rate >= COPYING):
+        kind, result = "too_fast", "so it is a copy of the online network"
+    elif (run := frozen) and run[0].step < RESTING_FROM * (planned or history.length):
+        kind, result = "frozen", "while the online network moves on"
+    elif (run := slow) and len(slow) == measured:
+        kind, result = "too_slow", f"so in {planned} steps it stays the untrained network"
+    else:
+        return
+    rate = median(snapshot.ema_rate for snapshot in run)
+    yield Finding(
+        cause="ema_misconfigured",
+        kind=kind,
+        severity="warning",
+        step=int(history.steps[0]) if len(run) == measured else run[0].step,
+        evidence=f"The target closes {rate:.2g} of its gap in a step (a momentum of {1 - rate:.6g}), {result}.",
+        fix=Fix(text=f"Update the target after each step, with a momentum near {suited_momentum(history):g}."),
+    )
+
+
+def suited_momentum(history: History) -> float:
+    """I-JEPA's 0.996, or less where the run is too short for the target to get anywhere with that."""
+    return round(min(0.996, max(0.99, 1 - 2 / (history.trace.planned_steps or history.length))), 3)
