@@ -19,7 +19,7 @@ from jepaflow.tasks.tracking.task import open_run, register_model, report
 from jepaflow.tasks.verification.task import probe, verify_model
 
 
-@flow(name="pretrain", flow_run_name="{config.name}", task_runner=ThreadPoolTaskRunner(TASK_THREADS))  # type: ignore[arg-type]
+@flow(name="pretrain", flow_run_name="{config.name}", task_runner=ThreadPoolTaskRunner(TASK_THREADS))
 def pretrain(config: Config, resume: str | None = None, began: float | None = None) -> State:
     """Ends in a state named after the run's status, whose result is the run's Summary."""
     began = began or time.time()

@@ -28,8 +28,7 @@ def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[
         meanwhile()
         if server:
             server.wait()
-            addresses = {settings.PREFECT_API_URL: f"{server.url}/api", settings.PREFECT_UI_URL: server.url}
-            stack.enter_context(settings.temporary_settings(addresses))
+            stack.enter_context(settings.temporary_settings({"api.url": f"{server.url}/api", "ui_url": server.url}))
         stack.callback(EventsWorker.drain_all, timeout=30)
         stack.callback(APILogWorker.drain_all, timeout=30)
         yield

@@ -47,7 +47,7 @@ class Store:
         try:
             self._filesystem, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
-            raise InputError(f"{url}: this store cannot be opened ({error}). S3 needs the `s3` extra.") from error
+            raise InputError(f"{url}: this store cannot be opened ({error}). For S3: pip install s3fs") from error
 
     def _folder(self, ref: str) -> Folder:
         if not _is_ref(ref):

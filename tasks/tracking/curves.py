@@ -55,4 +55,7 @@ def curve_figures(folder: RunFolder, names: Sequence[str], history: Sequence[Rou
 
 def _add_legend(figure: Figure, entries: Sequence[tuple[Line2D, str]]) -> None:
     lines, names = zip(*entries, strict=True)
-    figure.axes[0].legend(lines, [f" {name}" for name in names], fontsize=8, ncols=1 + len(names) // 6, frameon=False)
+    legend = figure.axes[0].legend(lines, [""] * len(names), fontsize=8, ncols=1 + len(names) // 6, frameon=False)
+    # Set afterwards, as plain text: matplotlib would hide a name that starts with _, and typeset one with $.
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)

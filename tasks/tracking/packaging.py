@@ -4,6 +4,7 @@ import copy
 import importlib.metadata
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ def save_model(model: StoredModel, scratch: Path) -> Path:
             str(destination),
             python_model=str(Path(__file__).with_name("served.py")),
             artifacts={CONTENTS.name: str(contents)},
-            signature=_signature(card),  # type: ignore[arg-type]
+            signature=_signature(card),
             # Stated, since inferring them takes 20 s and pins a build that PyPI does not have.
             pip_requirements=[f"{name}=={_release(name)}" for name in ("mlflow", "torch", "numpy")],
             metadata=card.model_dump(mode="json", exclude={"config"}),
@@ -70,7 +71,7 @@ def _export(embedder: Embedder, size: tuple[int, ...]) -> torch.export.ExportedP
     return torch.export.export(embedder, (example,), dynamic_shapes=({0: torch.export.Dim("batch")},))
 
 
-def _signature(card: ModelCard) -> object:
+def _signature(card: ModelCard) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
 
@@ -83,7 +84,7 @@ def _signature(card: ModelCard) -> object:
     return ModelSignature(
         inputs=Schema([TensorSpec(np.dtype(np.float32), (-1, channels, *card.spec.size))]),
         outputs=Schema([TensorSpec(np.dtype(np.float32), (-1, features), "embeddings")]),
-        params=choice if len(card.embeddings) > 1 else None,
+        params=choice if len(card.embeddings) > 1 else None,  # type: ignore[arg-type]
     )
 
 

@@ -23,7 +23,6 @@ from jepaflow.tasks.tracking.results import Results
 from jepaflow.tasks.tracking.summary import Summary
 
 STYLE = {
-    "text.parse_math": False,  # a $ in a site's or a class's name is a $
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": 10,

@@ -75,7 +75,8 @@ def merge_held_out(sums: Iterable[Mapping[str, Tensor]], alignment_threshold: fl
         cosine_similarity=mean["cosine"],
         embedding_energy=math.sqrt(mean["squared_gap"]),
         alignment_score=alignment_score(mean["cosine"], alignment_threshold),
-        target_spread=math.sqrt(mean["target_variance"] / mean["target_power"]) if mean["target_power"] else 0.0,
+        # Targets are meant to have about unit scale, so they can collapse by shrinking as well as by agreeing.
+        target_spread=math.sqrt(mean["target_variance"] / max(mean["target_power"], 1.0)),
         matching=matching.mean,
     )
     return held_out, matching

@@ -8,7 +8,7 @@ from jepaflow.configs.section import Value
 from jepaflow.configs.sharding import ShardingConfig
 from jepaflow.tasks.data.prepared import SiteData, Target
 from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.federation.update import joined, within
+from jepaflow.tasks.federation.update import Tensors, joined, within
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.spectral.recoverability import recoverability_sums
 from jepaflow.tasks.spectral.similarity import cka_sums
@@ -63,7 +63,8 @@ def evaluate_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> 
 
 def compare_at_site(request: ComparisonRequest, heartbeat: Callable[[], None]) -> Sums:
     torch.set_num_threads(request.ours.threads)
-    sums, embeddings = {}, []
+    sums: Tensors = {}
+    embeddings = []
     for side, part in (("ours", request.ours), ("theirs", request.theirs)):
         objective, pool = part.candidate.load(), Pool.of([Samples(part.site.holdout)], part.samples)
         sums |= joined(**{side: held_out_sums(objective, pool)})

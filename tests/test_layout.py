@@ -1,0 +1,45 @@
+"""Imports point one way, and Prefect and MLflow stay at the edge."""
+
+import ast
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+TOP = ["jepaflow", "flows", "tasks", "models", "configs"]
+STAGES = ["tracking", "drill", "verification", "federation", "training", "spectral", "faults", "sharding", "data"]
+SOURCES = [path.relative_to(ROOT) for folder in TOP for path in (ROOT / folder).rglob("*.py")]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse((ROOT / path).read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = [node.module] if isinstance(node, ast.ImportFrom) else []
+            yield from (".".join([*prefix, alias.name]).split(".") for alias in node.names)
+
+
+def depth(parts):
+    if parts[0] not in TOP:
+        return 0, 0
+    return TOP.index(parts[0]), STAGES.index(parts[1]) if parts[0] == "tasks" and parts[1] in STAGES else 0
+
+
+def importers(library):
+    return [path for path in SOURCES if any(parts[0] == library for parts in imports(path))]
+
+
+def test_imports_point_down():
+    ours = [(path, parts[1:]) for path in SOURCES for parts in imports(path) if parts[0] == "jepaflow" and parts[1:]]
+    assert ours
+    assert [(str(path), parts) for path, parts in ours if depth(parts) < depth(path.parts)] == []
+
+
+def test_prefect_mlflow_and_torch_stay_where_they_belong():
+    assert {path.name for path in importers("prefect") if path.parts[0] != "flows"} == {"task.py"}
+    assert {path.parts[:2] for path in importers("mlflow")} == {("tasks", "tracking")}
+    assert "configs" not in {path.parts[0] for path in importers("torch")}
+
+
+def test_every_package_is_in_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(["jepaflow", *path.parent.parts[path.parts[0] == "jepaflow" :]]) for path in SOURCES}
+    assert set(listed) == found
