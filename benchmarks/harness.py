@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.workspace import RunFolder, Workspace
-from jepaflow.flows.runtime.workers import LocalWorkers
+from jepaflow.flows.runtime.workers import site_workers
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
@@ -40,7 +40,7 @@ def _sites(run: Run) -> Iterator[Callable[[Sequence[SiteRequest]], Iterable[Site
     if not any(injection.fault in DOWN for injection in run.config.inject):
         yield lambda requests: [train_site(request, lambda: None) for request in requests]
         return
-    with ThreadPoolExecutor(run.sites_a_round) as threads, LocalWorkers() as workers:
+    with ThreadPoolExecutor(run.sites_a_round) as threads, site_workers() as workers:
         workers.limit(run.workers)
         yield functools.partial(threads.map, lambda request: ask_site(workers, request, run.config.federation))
 

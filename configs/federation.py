@@ -12,7 +12,7 @@ MAX_SITES = 10_000
 
 
 class ScreeningConfig(Section):
-    enabled: bool = Field(True, description="Judge each update's content. Unreadable ones are always left out.")
+    enabled: bool = Field(True, description="Judge updates, and undo harmful rounds. Unreadable ones never count.")
     reference_samples: int = Field(256, ge=0, description="Training samples that the coordinator tries updates on.")
 
 

@@ -1,10 +1,8 @@
 """Judging each update before aggregation, and the aggregate after it. Nothing here reads `inject` or a trace."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from jepaflow.configs.workspace import RunFolder
@@ -23,34 +21,17 @@ from jepaflow.tasks.sharding.store import Store
 # is damaging only if two signs agree, or the spread is all but gone. Healthy rounds of the presets reach none of these.
 LOSS_RISE = 0.5
 MISMATCH_RISE = 0.5
-SPREAD_CHANGE, SPREAD_GONE = math.log(4), math.log(30)
-
-
-@contextlib.contextmanager
-def _threads(run: Run) -> Iterator[None]:
-    """The thread count changes a sum's last bits, and so could turn a close verdict in a resumed run."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(run.environment.threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+SPREAD_HALVED, SPREAD_GONE = -math.log(2), -math.log(30)
+SPREAD_BURST = math.log(4)  # over the unit scale that targets are meant to have
 
 
 def screen(folder: RunFolder, run: Run, history: Sequence[RoundRecord], replies: Sequence[SiteReply]) -> list[Entry]:
     """An entry for each reply, in site order."""
     store, config = Store(str(folder.store)), run.config.federation
     inbox = Inbox(store, store.get(history[-1].result).tensors, run.untrained().roles(), config)
-    in_order = sorted(replies, key=lambda reply: reply.site)
+    replies = sorted(replies, key=lambda reply: reply.site)
     if not config.screening.enabled:
-        return [inbox.receive(reply)[0] for reply in in_order]
-    with _threads(run):
-        return _screen(folder, run, history, inbox, in_order)
-
-
-def _screen(
-    folder: RunFolder, run: Run, history: Sequence[RoundRecord], inbox: Inbox, replies: Sequence[SiteReply]
-) -> list[Entry]:
+        return [inbox.receive(reply)[0] for reply in replies]
     survey = Survey(run, history, inbox) if sum(reply.update is not None for reply in replies) > 1 else None
     standings = {reply.site: standing(history, reply.site) for reply in replies}
     first_sent = {entry.content: record.round for record in reversed(history) for entry in record.entries}
@@ -94,8 +75,7 @@ def damage(run: Run, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) 
         return None
     if (verdict := non_finite(after)) or not (reference := Reference.of(run)):
         return verdict
-    with _threads(run):
-        old, new = reference.trial(before), reference.trial(after)
+    old, new = reference.trial(before), reference.trial(after)
     if old.finite and not new.finite:
         return Verdict(reason="nan", evidence="the new weights' outputs on the reference samples are not finite")
     loss_rose, spread = new.loss - old.loss > LOSS_RISE * abs(old.loss), new.spread - old.spread
@@ -103,8 +83,9 @@ def damage(run: Run, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) 
         f"on the reference samples the loss went from {old.loss:.3g} to {new.loss:.3g}, the mismatch from "
         f"{old.mismatch:.2f} to {new.mismatch:.2f} nats, and the log spread from {old.spread:.2f} to {new.spread:.2f}"
     )
-    if spread < -(SPREAD_CHANGE if loss_rose else SPREAD_GONE):
+    if spread < (SPREAD_HALVED if loss_rose else SPREAD_GONE):
         return Verdict(reason="collapse", evidence=evidence)
-    if loss_rose and (new.mismatch - old.mismatch > MISMATCH_RISE or spread > SPREAD_CHANGE):
+    burst = new.spread - max(old.spread, 0.0) > SPREAD_BURST
+    if loss_rose and (new.mismatch - old.mismatch > MISMATCH_RISE or burst):
         return Verdict(reason="harmful", evidence=evidence)
     return None

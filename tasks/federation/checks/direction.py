@@ -20,10 +20,10 @@ WITNESSES = {
     "own": (0.1, "its own last update"),
 }
 LOUDEST_VOTE = 3.0
-CONVINCING = 1.5  # support for or against; honest sites on those presets have about +3, and reversed ones about −3
+CONVINCING = 1.5  # for or against; honest sites on those presets have +1.6 to +6, and reversed ones as much below 0
 MIRRORED = -0.8  # a cosine with the peers' sum that takes knowing their updates
 OF_ONE_MIND = 0.7  # unless the typical cosine is above this: then any reversed update has it
-TURNED = -0.1  # a site's successive updates have a cosine of 0.2 or more, reversed or not, so this is a change of heart
+TURNED = -0.1  # a site's successive updates point much the same way, reversed or not, so this is a change of heart
 
 
 def support(own: Measures, typical: Measures) -> float:

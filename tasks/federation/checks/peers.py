@@ -11,7 +11,7 @@ from jepaflow.tasks.federation.journal import RoundRecord
 from jepaflow.tasks.federation.messages import Verdict
 from jepaflow.tasks.federation.run import Run
 
-# Honest sites with full batches are within 1.3 times each other's size; a site with a handful of samples, within 3.
+# Honest sites with full batches are within 1.4 times each other's size; the rest is room for unlike data.
 LARGEST, SMALLEST = 4.0, 0.1
 FIRST_PACE = 0.3  # a first round moves a weight by 0.2 to 0.8 of its reach; this only breaks ties
 LEAST_STRUCTURE = 0.15  # of the typical; noise of 1.3 times a delta's size leaves that much
@@ -20,6 +20,7 @@ TELLING_STRUCTURE = 1.0  # below this, the typical update is itself too like noi
 # the typical change, and a multiple of the sites' scatter. Collapse goes 2 to 15 times as far on the presets.
 SHRINK_FLOOR, SHRINK_AT_PEAK, SHRINK_SHARE, SHRINK_SCATTERS = 0.01, 0.15, 0.25, 6.0
 FULL_SITE = 64  # samples; with fewer, regularisers that work on a batch are honestly too weak to hold the spread
+LEAST_BATCH_SHARE = 0.5  # of the typical batch; for that reason a far smaller one can honestly point the other way
 MOST_LEAN = 0.4  # training moves about as many weights up as down: honest sites lean by less than 0.1
 MOST_MISMATCH = 1.0  # nats above the typical rise; honest sites differ by up to 0.6, in the first round
 MOST_DRIFT, DRIFT_FACTOR = 1.5, 3.0  # buffers must drift past both: so far, and so many times the typical
@@ -34,12 +35,14 @@ def judge(
     typical = _typical(trusted, paces[-1] if paces else FIRST_PACE)
     peak = run.config.train.lr * run.local_steps
     shrink = _allowed_shrink(trusted, typical, reach(run, len(history)) / peak if peak else 0.0)
+    typical_work = statistics.median(map(run.samples_a_round, measures))
     judged = {}
     for site, found in measures.items():
         own, standing = {**found, "support": support(found, typical)}, standings[site]
         # Adam's steps shorten as its state ages, so a site that has sat rounds out is also held to the pace of then.
         expected = [typical["pace"], *paces[standing.age : standing.age + 1]]
         full = run.data.sites[site].train.count >= FULL_SITE
+        comparable = run.samples_a_round(site) >= LEAST_BATCH_SHARE * typical_work
         judged[site] = (
             own,
             _idle(own, min(expected))
@@ -47,7 +50,7 @@ def judge(
             or _oversized(own, typical, max(expected))
             or _leaning(own, typical)
             or _bad_buffers(own, typical)
-            or opposed(own, typical, standing)
+            or (opposed(own, typical, standing) if comparable else None)
             or (_collapsing(own, typical, shrink) if full else None)
             or (_harmful(own, typical) if full else None),
         )
