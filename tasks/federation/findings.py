@@ -42,7 +42,8 @@ def run_findings(run: Run, history: Sequence[RoundRecord], from_traces: Sequence
     rejections = _rejections(run, history)
     stop = history[-1].verdict if history and history[-1].outcome == "stopped" else None
     fatal = set(_rejections(run, history[-1:])) if stop and stop.reason == "no_quorum" else set()
-    causes, others = [], []
+    causes: list[Finding] = []
+    others: list[Finding] = []
     for finding in from_traces:
         upsetting = finding.severity == "critical" or (finding.severity == "warning" and finding.cause in UPSETTING)
         explained = [key for key in rejections if upsetting and finding.site in (None, key[0]) and key[1] in SYMPTOMS]

@@ -32,7 +32,7 @@ def screen(folder: RunFolder, run: Run, history: Sequence[RoundRecord], replies:
     replies = sorted(replies, key=lambda reply: reply.site)
     if not config.screening.enabled:
         return [inbox.receive(reply)[0] for reply in replies]
-    survey = Survey(run, history, inbox) if sum(reply.update is not None for reply in replies) > 1 else None
+    survey = Survey(run, history, inbox) if run.sites_a_round > 1 else None
     standings = {reply.site: standing(history, reply.site) for reply in replies}
     first_sent = {entry.content: record.round for record in reversed(history) for entry in record.entries}
     entries, measures = {}, {}
@@ -50,7 +50,7 @@ def screen(folder: RunFolder, run: Run, history: Sequence[RoundRecord], replies:
             if survey and entry.accepted:
                 measures[reply.site] = survey.measure(reply.site, update, standings[reply.site])
         entries[reply.site] = entry
-    if survey and len(measures) > 1:
+    if survey and measures:
         for site, found in measures.items():
             found |= survey.against_peers(site, str(entries[site].reply.update))
         for site, (own, rejection) in judge(run, history, measures, standings).items():

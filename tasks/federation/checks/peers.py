@@ -28,8 +28,11 @@ MOST_DRIFT, DRIFT_FACTOR = 1.5, 3.0  # buffers must drift past both: so far, and
 
 def judge(
     run: Run, history: Sequence[RoundRecord], measures: Mapping[int, Measures], standings: Mapping[int, Standing]
-) -> dict[int, tuple[Measures, Verdict | None]]:
-    """For each of two or more sites, its measures with their `support`, and the first verdict against it."""
+) -> dict[int, tuple[dict[str, float], Verdict | None]]:
+    """For each site, its measures with their `support`, and the first verdict against it.
+
+    A site that is alone is its own median, so that nothing but a probation can stand against it.
+    """
     trusted = [own for site, own in measures.items() if not standings[site].probation] or list(measures.values())
     paces = _past_paces(history)
     typical = _typical(trusted, paces[-1] if paces else FIRST_PACE)

@@ -118,10 +118,11 @@ def test_an_edited_update_is_rejected_and_its_peers_are_not(open_round, edit, re
     assert peers == [None, None]
 
 
-def test_a_site_that_was_caught_is_kept_out_while_the_evidence_is_weak(small_federation):
+def test_a_site_that_was_caught_is_kept_out_without_a_reference_and_without_peers(small_federation):
     inject = [{"fault": "sign_flip", "site": 1, "from_round": 2}]
     federation = small_federation({"federation.screening.reference_samples": 0}, sites=2, rounds=5, inject=inject)
-    assert federation.train().rejections == {(number, 1): "sign_flip" for number in range(2, 6)}
+    assert federation.train(4).rejections == {(number, 1): "sign_flip" for number in range(2, 5)}
+    assert reasons(federation.screen(federation.replies()[1:])) == ["sign_flip"]
 
 
 def test_undefended_rounds_leave_out_only_what_cannot_be_read(small_federation):
