@@ -4,7 +4,7 @@ from jepaflow.cli.result import Result
 from jepaflow.cli.run import Repeated
 from jepaflow.configs.errors import InputError
 
-SETTABLE = ("data", "verification", "spectral", "views")
+SETTABLE = ("data", "views", "verification", "spectral.timesteps", "spectral.attributes", "spectral.max_samples")
 
 
 def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
@@ -22,9 +22,6 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
     from jepaflow.configs.loading import parse_overrides
 
     overrides = parse_overrides(set)
-    for key, _ in overrides:
-        if key.split(".")[0] not in SETTABLE:
-            raise InputError(f"--set {key}: is fixed by the model. Only keys under {', '.join(SETTABLE)} can be set.")
     from rich.console import Group
     from rich.text import Text
 
@@ -36,6 +33,10 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
 
     stored = load_model(model)
     trained_on = stored.card.config
+    settable = SETTABLE if trained_on.model.objective == "spectral" else (*SETTABLE, "spectral.schedule")
+    for key, _ in overrides:
+        if not f"{key}.".startswith(tuple(f"{prefix}." for prefix in settable)):
+            raise InputError(f"--set {key}: is fixed by the model. What can be set: {', '.join(settable)}.")
     alone = [("federation", {"sites": 1, "partition": "iid", "aggregator": "fedavg", "mixing": False}), ("inject", [])]
     config = resolve_config(trained_on, data, [*alone, *overrides])
     if config.data.source != trained_on.data.source:  # the training data's tables say nothing of other data

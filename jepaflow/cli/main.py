@@ -12,6 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 from jepaflow.cli.result import BAD_INPUT, FAILED, FAILED_CHECKS, Result
 from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import strict_json
+from jepaflow.configs.workspace import Workspace
 
 COMMANDS = {
     "run": ("jepaflow.cli.run:run", "Train an encoder, verify it and register it."),
@@ -58,6 +59,7 @@ def _failure(message: str, exit_code: int) -> Result:
 
 def _execute(arguments: list[str]) -> Result:
     try:
+        os.environ.setdefault("MPLCONFIGDIR", str(Workspace.current().path / "matplotlib"))  # not the user's home
         return app(arguments, exit_on_error=False, print_error=False) or Result({}, None)
     except (InputError, CycloptsError) as error:
         return _failure(str(error), BAD_INPUT)

@@ -1,5 +1,7 @@
 """Objectives by name."""
 
+import threading
+
 import torch
 
 from jepaflow.configs.errors import InputError
@@ -19,6 +21,8 @@ OBJECTIVES = {
     "cross_contrastive": "jepaflow.models.objectives.cross_contrastive:CrossContrastive",
     "cross_lejepa": "jepaflow.models.objectives.cross_lejepa:CrossLeJepa",
 }
+# Layers draw their first weights from a generator that all threads share.
+_BUILDING = threading.Lock()
 
 
 def objective_class(config: Config) -> type[Objective]:
@@ -34,6 +38,6 @@ def build_objective(config: Config, spec: InputSpec) -> Objective:
             f"model.objective: {config.model.objective} learns from {build.input_kind}s, and the data is {spec.kind}s. "
             f"Choose from: {', '.join(fitting)}; or start from the preset `images` for images, `ecg-ppg` for signals."
         )
-    with torch.random.fork_rng(devices=[]):
+    with _BUILDING, torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed_for(config.seed, "weights"))
         return build(config, spec)
