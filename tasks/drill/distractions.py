@@ -19,7 +19,7 @@ DISTRACTIONS = {
     "ends_at_zero": {"train.final_lr_ratio": 0.0},
     "rising_loss": {"model.ema": [0.98, 1.0]},
 }
-SPIKE, SMALL, ACCUMULATED = 20.0, 0.01, 4
+SPIKE, SMALL, ACCUMULATED = 10.0, 0.01, 4
 
 
 def prepare_network(distraction: str, objective: Objective) -> None:

@@ -28,7 +28,7 @@ class History:
         self.points = [point for point in trace.points if point.step < last and math.isfinite(point.loss)]
         self.snapshots = [snapshot for snapshot in trace.snapshots if snapshot.step < last]
         self.steps = np.array([point.step for point in self.points], dtype=int)
-        self.weights = np.array([max(1, point.steps) for point in self.points], dtype=int)
+        self.weights = np.array([point.steps for point in self.points], dtype=int)
         self.losses = np.array([point.loss for point in self.points])
         self.rates = np.array([point.lr for point in self.points])
         self.length = int(self.weights.sum())

@@ -4,9 +4,9 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError
 
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.files import write_atomically
@@ -18,12 +18,14 @@ MAX_POINTS, MAX_SNAPSHOTS, MAX_VALIDATIONS, MAX_BREAKS = 1024, 64, 256, 8
 # 64 snapshots of 10,000 tensors come to about half of this.
 MAX_FILE_BYTES = 256 * 2**20
 
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+
 
 class Point(NamedTuple):
     """`steps` steps from `step` on. `loss` is the mean of their finite losses; the last five fields count steps."""
 
-    step: int
-    steps: int
+    step: Count
+    steps: Annotated[int, Field(ge=1, lt=2**53)]
     loss: float
     lr: float
     non_finite: int
@@ -44,7 +46,7 @@ class Point(NamedTuple):
 class Layer(NamedTuple):
     """One parameter tensor at one step."""
 
-    size: int
+    size: PositiveInt
     matrix: bool  # two dimensions or more: not a bias or a gain
     trainable: bool
     optimised: bool  # the optimizer holds it
@@ -113,7 +115,7 @@ class Overlap(Value):
     step: int | None = None
     found: int
     checked: int
-    by_chance: float = 0.0
+    by_chance: NonNegativeFloat = 0.0
 
 
 class Trace(Value):

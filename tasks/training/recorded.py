@@ -21,6 +21,9 @@ from jepaflow.tasks.training.optimizers import Optimizer
 from jepaflow.tasks.training.rehearsal import rehearse
 from jepaflow.tasks.training.source import SampleSource
 
+# At every step, the cosine alone would cost 0.8% of a small model's training.
+COSINE_PERIOD = 5
+
 
 @dataclass(frozen=True)
 class Recorded:
@@ -92,11 +95,11 @@ def _followers(objective: Objective) -> list[Tensor]:
 
 def _record(step: Step, recorder: Recorder, curves: dict[str, list[float]]) -> float:
     outcome, loss = step.outcome, step.outcome.loss.item()
-    inputs = (tensor for name, tensor in step.batch.tensors.items() if name == "x")
-    recorder.end(loss, inputs, None, outcome.features, outcome.prediction, outcome.target)
+    recorder.end(loss, [step.batch.x], None, outcome.features, outcome.prediction, outcome.target)
     curves["loss"].append(loss)
     curves["lr"].append(recorder.lr)
-    curves["cosine"].append(mean_cosine(outcome.prediction, outcome.target))
+    if step.number % COSINE_PERIOD == 0 or not curves["cosine"]:
+        curves["cosine"].append(mean_cosine(outcome.prediction, outcome.target))
     for name, term in outcome.terms.items():
         curves[name].append(term.item())
     if step.ema_momentum is not None:

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 # A live unit that fires on one sample in five is silent on 16 of them less than 3 times in 100.
 FEWEST_SAMPLES = 16
-MOST_SAMPLES = 64
+MOST_SAMPLES = 32
 # Most of a narrower layer can be silent by the luck of its first weights, so it counts only when all of it is.
 FEWEST_UNITS = 16
 CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _NormBase, nn.GroupNorm)
@@ -52,7 +52,7 @@ class Activity:
             self._latest = module, output
             units = output.detach()[:MOST_SAMPLES]
             units = units.movedim(1, -1) if isinstance(module, CHANNELS_FIRST) else units
-            peak, samples = units.amax(tuple(range(units.ndim - 1))), len(units)
+            peak, samples = units.flatten(0, -2).amax(0), len(units)
             if module in self._peaks and self._peaks[module][0].shape == peak.shape:
                 peak, samples = peak.maximum(self._peaks[module][0]), samples + self._peaks[module][1]
             self._peaks[module] = peak, samples

@@ -4,8 +4,8 @@ import math
 
 # Most runs that diverge do it in their first steps, and hide it afterwards behind the huge weights that it left.
 FIRST_STEPS = frozenset({0, 1, 3, 7})
-# A snapshot costs about a quarter of a small model's step.
-PERIOD, LONG_RUN, LONG_RUN_PERIOD = 20, 2000, 100
+# A snapshot costs about a third of a small model's step.
+PERIOD, LONG_RUN, LONG_RUN_PERIOD = 25, 2000, 100
 # A surprise is a loss this many mean deviations, and half its own size, above its running mean; or a doubled rate.
 DEVIATIONS = 6
 MEMORY = 0.8

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-SENTINELS = 3
+SENTINELS = 2
 
 
 class GradientFlow:

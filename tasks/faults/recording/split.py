@@ -1,6 +1,7 @@
 """How much of the held-out data is in the training data too."""
 
 import hashlib
+import math
 from collections import Counter
 
 import numpy as np
@@ -13,6 +14,8 @@ from jepaflow.tasks.faults.trace import Overlap
 MOST_QUERIES, WIDTH, CHUNK = 1024, 128, 4096
 # A near duplicate is this much nearer than the tenth neighbour. Under 1% of distinct digits or garments are.
 NEAR, NEIGHBOURS = 0.3, 10
+# A chance this small stays small even though it was worked out as if the columns were independent.
+ASTRONOMICAL = 1e-6
 
 
 def shared_subjects(train: np.ndarray, held_out: np.ndarray) -> Overlap:
@@ -24,8 +27,8 @@ def duplicates(train: Tensor, held_out: Tensor) -> list[Overlap]:
     digests = [_digest(row) for row in train.numpy()]
     counts = Counter(digests)
     copied = np.array([_digest(row) in counts for row in held_out.numpy()])
-    # Where few values are possible, rows recur in any split. Good and Turing estimate how often from the training rows.
-    recurring = sum(count for count in counts.values() if count > 2) / len(train)
+    # Where few rows are possible, they recur in any split, as often as they do within the training set (Good, 1953).
+    recurring = sum(count for count in counts.values() if count > 1) / len(train) if _few_possible(train) else 0.0
     found = int(copied.sum())
     exact = Overlap(kind="exact_duplicates", found=found, checked=len(copied), by_chance=recurring * len(copied))
     distinct = list({digest: row for row, digest in enumerate(digests)}.values())
@@ -34,6 +37,13 @@ def duplicates(train: Tensor, held_out: Tensor) -> list[Overlap]:
     if len(distinct) < 2 * NEIGHBOURS or not len(queries):
         return [exact]
     return [exact, _near_duplicates(_project(train)[distinct], _project(held_out[queries]))]
+
+
+def _few_possible(train: Tensor) -> bool:
+    """Whether two samples could agree in every column by chance, as two images or measurements cannot."""
+    rows = train[:: max(1, len(train) // 256)]
+    agreement = torch.stack([(rows == rows.roll(shift, 0)).float().mean(0) for shift in (1, len(rows) // 2)]).mean(0)
+    return float(agreement.log().sum()) > math.log(ASTRONOMICAL / len(train))
 
 
 def _digest(row: np.ndarray) -> bytes:

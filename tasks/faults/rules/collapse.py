@@ -10,7 +10,7 @@ from jepaflow.tasks.faults.trace import Representation, Snapshot
 # A healthy I-JEPA's pooled features dip to a spread of 0.03 before they part again; at 0.001 nothing is left to part.
 CONSTANT, BEYOND_RECOVERY = 0.01, 1e-3
 # A BatchNorm keeps the features' spread up while the targets shrink to a point. A healthy dip is up to 15-fold.
-SHRUNK, VANISHED = 40, 1000
+SHRUNK, VANISHED = 40, 200
 # Shares of the rank that a batch could have. Untrained transformers, the lowest of the healthy, use a fifth of it.
 FEW_DIRECTIONS, LOW_RANK, FEWEST_POSSIBLE = 1 / 8, 1 / 10, 15
 

@@ -142,8 +142,9 @@ def never_moved(history: History) -> bool:
 
 
 def warming_up(history: History) -> bool:
-    rates = history.rates
-    return len(rates) > 1 and bool((np.diff(rates) >= 0).all()) and rates[-1] > 1.2 * rates[len(rates) // 2]
+    """The rate has only risen, in more than a jump or two, and is still rising."""
+    rates, changes = history.rates, np.diff(history.rates)
+    return bool((changes > 0).sum() > 2 and (changes >= 0).all() and rates[-1] > 1.2 * rates[len(rates) // 2])
 
 
 def lr_too_low(history: History) -> Iterator[Finding]:
