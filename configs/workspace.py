@@ -1,6 +1,7 @@
 """Where jepaflow keeps its state."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,6 +90,9 @@ class Workspace:
         path = Path(os.environ.get("JEPAFLOW_WORKSPACE") or ".jepaflow").expanduser().resolve()
         if path.is_file():
             raise InputError(f"{path}: the workspace must be a folder. Set JEPAFLOW_WORKSPACE to one.")
+        # MLflow and Prefect put the path in database URLs, where these would mean another file.
+        if escape := re.search(r"\?|%[0-9a-fA-F]{2}", str(path)):
+            raise InputError(f"{path}: a workspace's path cannot hold {escape[0]!r}. Set JEPAFLOW_WORKSPACE elsewhere.")
         return cls(path)
 
     @property

@@ -4,9 +4,12 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jepaflow.configs.workspace import turn_telemetry_off
+
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "JEPAFLOW_WORKSPACE"):
     os.environ.pop(name, None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+turn_telemetry_off()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)

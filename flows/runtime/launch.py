@@ -23,6 +23,7 @@ def resume(folder: RunFolder) -> Summary:
     if folder.is_live():
         raise InputError(f"run {folder.id} is still running. Wait for it, or stop it first.")
     if folder.summary.exists() and (summary := Summary.read(folder.summary)).status not in ("failed", "aborted"):
+        print(f"Run {folder.id} had already finished, so nothing was resumed. This is its verdict.", file=sys.stderr)
         return summary
     return _launch(load_config(folder.config), folder)
 

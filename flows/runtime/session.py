@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from jepaflow.configs.workspace import Workspace, turn_telemetry_off
-from jepaflow.flows.runtime.prefect_server import prefect_server
+from jepaflow.flows.runtime.prefect_server import LOOPBACK, prefect_server
 
 
 @contextlib.contextmanager
@@ -18,6 +18,8 @@ def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[
     os.environ.setdefault("PREFECT_LOGGING_LEVEL", "WARNING")
     with contextlib.ExitStack() as stack:
         server = None if os.environ.get("PREFECT_API_URL") else stack.enter_context(prefect_server(workspace))
+        if server:
+            _bypass_proxies()
         # Prefect reads its home as it is imported; left alone, it would write to the user's.
         os.environ.setdefault("PREFECT_HOME", str(workspace.prefect))
         from prefect import settings
@@ -32,3 +34,10 @@ def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[
         stack.callback(EventsWorker.drain_all, timeout=30)
         stack.callback(APILogWorker.drain_all, timeout=30)
         yield
+
+
+def _bypass_proxies() -> None:
+    """Prefect's client would send even loopback requests to HTTP_PROXY."""
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if exempt != "*" and LOOPBACK not in exempt.split(","):
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},{LOOPBACK}".lstrip(",")))

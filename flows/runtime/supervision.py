@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from prefect.runtime import flow_run
 
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import locked
 from jepaflow.configs.workspace import RunFolder
 from jepaflow.flows.runtime.workers import LocalWorkers
@@ -35,11 +35,11 @@ def supervised(folder: RunFolder, workers: LocalWorkers, began: float) -> Iterat
     """An exception leaves with the run's folder attached, as `run_folder`."""
     with _sole_owner(folder):
         run = load_run(folder)
-        folder.summary.unlink(missing_ok=True)
         workers.limit(run.workers)
         links = {"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": flow_run.ui_url or ""}
         traces = SiteTraces(folder, [site.name for site in run.data.sites])
         live = LiveRun(folder, run, workers, Mirror(folder, links), traces)
+        folder.summary.unlink(missing_ok=True)
         # The coordinator's threads are pinned too: it shares the cores, and its verdicts must repeat on resume.
         threads_before = torch.get_num_threads()
         torch.set_num_threads(run.environment.threads)
@@ -70,12 +70,13 @@ def _sole_owner(folder: RunFolder) -> Iterator[None]:
 
 def _report_failure(live: LiveRun, error: BaseException, began: float) -> None:
     interrupted = not isinstance(error, Exception)
-    what = "Interrupted." if interrupted else f"{type(error).__name__}: {error}."
+    what = "Interrupted." if interrupted else f"{type(error).__name__}: {str(error).rstrip('.')}."
     # Plain calls, not tasks: Prefect may be what broke.
     try:
         findings = fault_report.fn(live.folder, live.traces)
         advice = f"{what} To go on: jepaflow run --resume {live.folder.id}"
-        report.fn(live.folder, Results(findings, live.traces.through(0), error=advice), live.mirror, began, interrupted)
+        results = Results(findings, live.traces.through(0), error=advice, damaged=isinstance(error, IntegrityError))
+        report.fn(live.folder, results, live.mirror, began, interrupted)
     except Exception as second:
         print(f"The failure could not be fully recorded: {second}", file=sys.stderr)
         with contextlib.suppress(Exception):

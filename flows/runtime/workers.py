@@ -19,8 +19,8 @@ from typing import Any
 from jepaflow.configs.section import Value
 from jepaflow.tasks.federation.placement import Reply, SiteFailure
 
-# A job reports in at every batch. It has hung when it is silent for many times the longest silence of any job that
-# went on; the floor rides out a busy machine, and the long limit holds until there is something to compare with.
+# A job reports in at every batch. Without a deadline, it has hung when it is silent for many times the longest batch so
+# far; the floor rides out a busy machine, and the long limit holds until there is something to compare with.
 SILENCE_FACTOR = 20
 SHORTEST_SILENCE = 20.0
 FIRST_SILENCE = 600.0
@@ -28,6 +28,10 @@ FIRST_SILENCE = 600.0
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # More threads than workers, so that the next site's task is already waiting when a worker comes free.
 TASK_THREADS = 2 * (os.cpu_count() or 1) + 2
+
+
+def _patience(longest_silence: float | None) -> float:
+    return FIRST_SILENCE if longest_silence is None else max(SHORTEST_SILENCE, SILENCE_FACTOR * longest_silence)
 
 
 @dataclass(frozen=True)
@@ -86,19 +90,21 @@ class LocalWorkers:
         return reply.model_validate_json(message["reply"])
 
     def _await(self, job: str, connection: Connection, deadline: float | None) -> dict[str, Any]:
-        began = heard = time.monotonic()
+        began, heard = time.monotonic(), None
         while True:
             ready, now = connection.poll(0.2), time.monotonic()
-            known = self._longest_silence.get(job)
+            known, silence = self._longest_silence.get(job), now - (heard or began)
             if ready:
-                self._longest_silence[job], heard = max(known or 0.0, now - heard), now
-                message = json.loads(connection.recv_bytes())
+                if heard:  # the time until the first batch says nothing of how long a batch takes
+                    self._longest_silence[job] = max(known or 0.0, silence)
+                heard, message = now, json.loads(connection.recv_bytes())
                 if "alive" not in message:
                     return message
-            elif now - heard > (FIRST_SILENCE if known is None else max(SHORTEST_SILENCE, SILENCE_FACTOR * known)):
-                raise SiteFailure("hang", f"it gave no sign of life for {now - heard:.0f} s, and was stopped")
-            if deadline and now - began > deadline:
-                raise SiteFailure("hang", f"it passed the deadline of {deadline:g} s, and was stopped")
+            if deadline:
+                if now - began > deadline:
+                    raise SiteFailure("hang", f"it passed the deadline of {deadline:g} s, and was stopped")
+            elif not ready and silence > _patience(known):
+                raise SiteFailure("hang", f"it gave no sign of life for {silence:.0f} s, and was stopped")
 
     def _take(self) -> _Worker:
         with self._lock:

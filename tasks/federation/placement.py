@@ -17,4 +17,4 @@ class SiteFailure(Exception):
 
 class Placement(Protocol):
     def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None) -> Reply:
-        """Run a job at a site, and stop it if it passes `deadline` seconds or shows no sign of life."""
+        """Run a job at a site, and stop it if it passes `deadline` seconds or, without one, shows no sign of life."""

@@ -41,13 +41,12 @@ def assess(model: StoredModel, config: Config) -> dict[str, Any]:
 
         trained, untrained = evaluate(candidate, True), evaluate(candidate.twin(), False)
         probing = run_probes(candidate, data)
+        verification = verify(candidate.load(), candidate.twin().load(), trained, untrained, probing.gain, ())
     recovered = trained.recoverability
     return {
         "weights_hash": card.weights_hash,
         "notes": [*data.notes, *(recovered.warnings if recovered else ())],
-        "verification": plain(
-            verify(weights, trained, untrained, probing.gain, (), model.objective.alignment_threshold)
-        ),
+        "verification": plain(verification),
         "probes": plain(probing.probes),
         "spectral": plain(trained.spectral),
         "recoverability": plain(recovered.clean()) if recovered else {},

@@ -13,11 +13,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jepaflow.configs.errors import InputError
 from jepaflow.configs.workspace import RunFolder, Workspace
 from jepaflow.tasks.federation.journal import RoundRecord, read_journal
 from jepaflow.tasks.federation.run import Run, load_run
 from jepaflow.tasks.sharding.store import Store
-from jepaflow.tasks.tracking.client import experiment_id, key_part, mlflow_client
+from jepaflow.tasks.tracking.client import experiment_id, ignoring, key_part, mlflow_client
 from jepaflow.tasks.tracking.summary import Summary
 from jepaflow.tasks.verification.evaluation import RoundEvaluation
 
@@ -46,17 +47,13 @@ def create_mlflow_run(run: Run) -> str:
 
 def mark_interrupted_runs(workspace: Workspace) -> None:
     """A process that was killed outright could not say so itself."""
-    from mlflow.exceptions import MlflowException
-
     client = mlflow_client()
     for folder in workspace.runs():
         if not folder.summary.exists() and not folder.is_live():
-            try:
+            with ignoring("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):  # tracked elsewhere, or deleted
                 if client.get_run(folder.id).info.status == "RUNNING":
                     client.set_tag(folder.id, "status", "interrupted")
                     client.set_terminated(folder.id, "KILLED")
-            except MlflowException:
-                continue  # it was tracked elsewhere
 
 
 class Mirror:
@@ -65,6 +62,14 @@ class Mirror:
         self._rounds_sent = 0
         self._evaluations_sent: set[Path] = set()
         self._warned = False
+        with ignoring("RESOURCE_DOES_NOT_EXIST"):
+            if self._client.get_run(folder.id).info.lifecycle_stage == "active":
+                self._open(links)
+                return
+        raise InputError(f"run {folder.id}: MLflow does not have it. Restore it, or set MLFLOW_TRACKING_URI as it was.")
+
+    def _open(self, links: Mapping[str, str]) -> None:
+        folder = self._folder
         self._client.update_run(folder.id, status="RUNNING")
         self._tag({**links, "status": "running"})
         self._client.log_artifact(folder.id, str(folder.config))

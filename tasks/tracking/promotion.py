@@ -24,13 +24,16 @@ def register(folder: RunFolder, run: Run, last: RoundRecord, placement: Placemen
     version = add_version(name, _as_stored(folder, run, last, ours), samples, folder.scratch)
     # Aliases have no compare-and-swap: without the lock, two runs could each beat the old champion, and the worse win.
     with locked(Workspace.current().lock("promotion")):
-        reigning = champion_version(name)
-        if not run.config.registry.promote:
-            result = Contest(won=False, reason="It passed the gate. registry.promote is off, so no alias moves.")
-        elif reigning in (None, version):
-            result = Contest(won=True, reason="It passed the gate, and there was no other champion.")
-        else:
-            result = _challenge(folder, run, ours, load_model(f"models:/{name}/{reigning}"), placement)
+        while True:
+            reigning = champion_version(name)
+            if not run.config.registry.promote:
+                result = Contest(won=False, reason="It passed the gate. registry.promote is off, so no alias moves.")
+            elif reigning in (None, version):
+                result = Contest(won=True, reason="It passed the gate, and no other model holds the alias.")
+            else:
+                result = _challenge(folder, run, ours, load_model(f"models:/{name}/{reigning}"), placement)
+            if champion_version(name) == reigning:  # else another workspace, which the lock does not hold, moved it
+                break
         if result.won:
             crown(name, version)
     return Registration(model_uri=f"models:/{name}/{version}", promoted=result.won, contest=result)

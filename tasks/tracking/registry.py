@@ -13,7 +13,7 @@ from jepaflow.configs.errors import InputError
 from jepaflow.configs.names import suggestion
 from jepaflow.configs.workspace import Workspace
 from jepaflow.tasks.tracking.card import CARD, StoredModel
-from jepaflow.tasks.tracking.client import mlflow_client, tracking_uri
+from jepaflow.tasks.tracking.client import ignoring, mlflow_client, tracking_uri, workspace_uri
 from jepaflow.tasks.tracking.packaging import CONTENTS, check_load_back, save_model
 
 CHAMPION = "champion"
@@ -30,7 +30,7 @@ def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: P
         client.log_artifacts(card.run_id, str(save_model(model, Path(folder))), "model")
     with _downloaded(source) as folder_back:
         check_load_back(folder_back, model, samples)
-    with _ignoring("RESOURCE_ALREADY_EXISTS"):
+    with ignoring("RESOURCE_ALREADY_EXISTS"):
         client.create_registered_model(name)
     tags = card.model_dump(include={"objective", "encoder", "pooling", "weights_hash", "journal_head"})
     description = f"A {card.encoder} encoder ({card.pooling} pooling), trained with {card.objective}."
@@ -66,12 +66,12 @@ def _source(uri: str) -> str:
     if not registered and not logged:
         raise InputError(f"{uri}: is not a model URI. Write it as models:/NAME@champion or models:/NAME/VERSION.")
     workspace = Workspace.current()
-    if tracking_uri().endswith(str(workspace.mlflow_database)) and not workspace.mlflow_database.exists():
+    if tracking_uri() == workspace_uri() and not workspace.mlflow_database.exists():
         raise InputError(f"{uri}: there are no models in {workspace.path}. Train one, or set JEPAFLOW_WORKSPACE.")
     client = mlflow_client()
     if registered:
         name, alias, number = registered.groups()
-        with _ignoring("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+        with ignoring("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
             if number == "latest":
                 number = max(int(version.version) for version in client.get_registered_model(name).latest_versions)
             found = client.get_model_version_by_alias(name, alias) if alias else client.get_model_version(name, number)
@@ -81,7 +81,7 @@ def _source(uri: str) -> str:
             raise InputError(f"{uri}: {name} has no such {'alias' if alias else 'version'}. See `jepaflow runs`.")
         raise InputError(f"{uri}: there is no such model. {suggestion(name, names) if names else 'Train one first.'}")
     assert logged
-    with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+    with ignoring("RESOURCE_DOES_NOT_EXIST"):
         if client.list_artifacts(logged[1], logged[2]):
             return f"{client.get_run(logged[1]).info.artifact_uri}/{logged[2]}"
     raise InputError(f"{uri}: there is no such run, or it has no such model. `jepaflow runs` lists the models.")
@@ -97,14 +97,3 @@ def _downloaded(source: str) -> Iterator[Path]:
 
     with tempfile.TemporaryDirectory() as folder:
         yield Path(download_artifacts(source, dst_path=folder, tracking_uri=tracking_uri()))
-
-
-@contextlib.contextmanager
-def _ignoring(*error_codes: str) -> Iterator[None]:
-    from mlflow.exceptions import MlflowException
-
-    try:
-        yield
-    except MlflowException as error:
-        if error.error_code not in error_codes:
-            raise

@@ -29,7 +29,7 @@ class Registration(Value):
 
 @dataclass(frozen=True)
 class Results:
-    """A run that failed has only `error` and what its traces showed."""
+    """A run that failed has only `error`, whether that was a `damaged` store, and what its traces showed."""
 
     findings: Sequence[Finding]
     traces: Mapping[str, Trace]
@@ -40,6 +40,7 @@ class Results:
     verification: Verification = field(default_factory=Verification)
     registration: Registration | None = None
     error: str | None = None
+    damaged: bool = False
 
 
 def plain(value: Any) -> Any:
@@ -92,7 +93,7 @@ def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], resul
 
 def _verdict(history: Sequence[RoundRecord], results: Results) -> tuple[Status, str]:
     if results.error:
-        return "failed", results.error
+        return "aborted" if results.damaged else "failed", results.error
     if history[-1].outcome == "stopped":
         cause = results.findings[0]
         return "aborted", f"Stopped in round {history[-1].round}, with the last good weights kept: {cause.cause}."

@@ -18,14 +18,14 @@ from jepaflow.tasks.tracking.promotion import register
 from jepaflow.tasks.tracking.report import render_report
 from jepaflow.tasks.tracking.results import Registration, Results, summarise
 from jepaflow.tasks.tracking.summary import Summary
-from jepaflow.tasks.verification.probes import declared_first
+from jepaflow.tasks.verification.probes import labelled_pool
 
 
 @task(name="open-run", cache_policy=NO_CACHE)
 def open_run(config: Config, data: PreparedData) -> RunFolder:
     workspace, run = Workspace.current(), plan_run(config, data)
-    # A mistyped label is an error now, not after training.
-    declared_first(data, config.verification)
+    # A mistyped or too scarce label is an error now, not after training.
+    labelled_pool(data, config.verification)
     chosen_targets(data.targets, config.spectral)
     mark_interrupted_runs(workspace)
     folder = workspace.run_folder(create_mlflow_run(run))

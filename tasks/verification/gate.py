@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from jepaflow.configs.section import Value
+from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.verification.evaluation import Evaluation
 from jepaflow.tasks.verification.held_out import MATCHING
@@ -19,6 +20,9 @@ LEAST_SPREAD = 0.02
 # Training concentrates features, so RankMe may well fall below the untrained encoder's, but not to a tenth of it.
 LEAST_RANK_SHARE = 0.1
 LEAST_RANK = 1.5
+# Matching goes through a projector or predictor, which can learn while the encoder stands still (a frozen EMA target).
+# A few hundred steps turn an encoder's matrices by tenths of a radian; weight decay alone does not turn them at all.
+LEAST_TURN = 0.02
 # Under these, a bootstrap's interval cannot be relied on.
 FEWEST_SAMPLES = 30
 FEWEST_GROUPS = 4
@@ -45,24 +49,25 @@ class Verification(Value):
 
 
 def verify(
-    weights: Mapping[str, Tensor],
+    objective: Objective,
+    twin: Objective,
     trained: Evaluation,
     untrained: Evaluation,
     probe_gain: Gain | None,
     findings: Sequence[Finding],
-    alignment_threshold: float,
 ) -> Verification:
     held_out = trained.held_out
     gain = probe_gain or paired_gain(MATCHING, True, trained.matching, untrained.matching)
     least_rank = max(LEAST_RANK, LEAST_RANK_SHARE * untrained.spectral.rankme)
     measured = [
-        ("alignment", held_out.cosine_similarity, alignment_threshold, "The cosine of prediction and target"),
+        ("alignment", held_out.cosine_similarity, objective.alignment_threshold, "The cosine of prediction and target"),
         ("feature_spread", trained.spectral.spread, LEAST_SPREAD, "The embeddings' spread between samples"),
         ("target_spread", held_out.target_spread, LEAST_SPREAD, "The targets' spread between samples"),
         ("rankme", trained.spectral.rankme, least_rank, "The embeddings' effective rank"),
     ]
     checks = (
-        _finite(weights),
+        _finite(objective.state_dict()),
+        _moved(objective.embedder(), twin.embedder()),
         _no_critical(findings),
         *(_at_least(*check, samples=held_out.samples) for check in measured),
         gain_check(gain),
@@ -114,6 +119,17 @@ def _finite(weights: Mapping[str, Tensor]) -> Check:
     bad = [name for name, tensor in weights.items() if not tensor.isfinite().all()]
     reason = f"{bad[0]} holds NaN or Inf." if bad else "Every weight is finite."
     return Check(name="finite_weights", result="fail" if bad else "pass", value=len(bad), threshold=0, reason=reason)
+
+
+def _moved(encoder: nn.Module, start: nn.Module) -> Check:
+    pairs = [(now, then) for now, then in zip(encoder.parameters(), start.parameters(), strict=True) if now.ndim > 1]
+    cosines = [
+        nn.functional.cosine_similarity(*(each.detach().flatten().double() for each in pair), 0) for pair in pairs
+    ]
+    turn = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / len(cosines)
+    reason = f"The encoder's own weights turned by {turn:.2g} radians in training, and must by {LEAST_TURN}."
+    result: Result = "pass" if turn >= LEAST_TURN else "fail"
+    return Check(name="encoder_moved", result=result, value=turn, threshold=LEAST_TURN, reason=reason)
 
 
 def _no_critical(findings: Sequence[Finding]) -> Check:

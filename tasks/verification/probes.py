@@ -19,7 +19,7 @@ from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.training.environment import usable_cores
 from jepaflow.tasks.verification.candidate import Candidate
 from jepaflow.tasks.verification.pool import Pool
-from jepaflow.tasks.verification.protocol import Protocol, choose_protocol
+from jepaflow.tasks.verification.protocol import FEWEST_LABELS, FOLDS, Protocol, choose_protocol
 from jepaflow.tasks.verification.scores import Gain, Scores, paired_gain
 
 KINDS = ("few_label", "linear", "knn")
@@ -70,7 +70,13 @@ def labelled_pool(data: PreparedData, config: VerificationConfig) -> tuple[Pool,
         labels = pool.column(lambda samples: samples.labels(target.name))
         return choose_protocol(target, labels, groups, held_out, config)
 
-    return pool, [found for found in map(protocol, declared_first(data, config)) if found]
+    protocols = [protocol(target) for target in declared_first(data, config)]
+    if config.target and not protocols[0]:
+        raise InputError(
+            f"verification.target: {config.target!r} cannot be probed, which takes {FEWEST_LABELS} labels in {FOLDS} "
+            "groups, and two different values. Add labels, or remove the key."
+        )
+    return pool, [found for found in protocols if found]
 
 
 def score_each(protocol: Protocol, features: Sequence[np.ndarray], kind: str) -> list[Scores]:

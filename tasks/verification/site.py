@@ -6,6 +6,7 @@ import torch
 
 from jepaflow.configs.section import Value
 from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.prepared import SiteData, Target
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.update import Tensors, joined, within
@@ -47,7 +48,7 @@ class Sums(Value):
 def evaluate_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> Sums:
     torch.set_num_threads(request.threads)
     candidate, holdout = request.candidate, Samples(request.site.holdout)
-    objective = candidate.load()
+    objective = _reporting(candidate.load(), heartbeat)
     pool = Pool.of([holdout], request.samples)
     sums = joined(
         held_out=held_out_sums(objective, pool),
@@ -55,7 +56,11 @@ def evaluate_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> 
     )
     if candidate.weights is None:
         calibrated = candidate.calibrated_twin([Samples(request.site.train)])
-        sums |= joined(calibrated=held_out_sums(calibrated, pool) if calibrated else within(sums, "held_out"))
+        sums |= joined(
+            calibrated=held_out_sums(_reporting(calibrated, heartbeat), pool)
+            if calibrated
+            else within(sums, "held_out")
+        )
     if request.targets:
         sums |= joined(recovery=recoverability_sums(objective, holdout, request.targets, candidate.config, pool.rows))
     return Sums(site=request.site.name, ref=Store(request.scratch).put(sums, SCRATCH_LAYOUT))
@@ -66,8 +71,19 @@ def compare_at_site(request: ComparisonRequest, heartbeat: Callable[[], None]) -
     sums: Tensors = {}
     embeddings = []
     for side, part in (("ours", request.ours), ("theirs", request.theirs)):
-        objective, pool = part.candidate.load(), Pool.of([Samples(part.site.holdout)], part.samples)
+        objective, pool = (
+            _reporting(part.candidate.load(), heartbeat),
+            Pool.of([Samples(part.site.holdout)], part.samples),
+        )
         sums |= joined(**{side: held_out_sums(objective, pool)})
         embeddings.append(pool.embed(objective.embedder()))
     sums |= joined(cka=cka_sums(*embeddings))
     return Sums(site=request.ours.site.name, ref=Store(request.ours.scratch).put(sums, SCRATCH_LAYOUT))
+
+
+def _reporting(objective: Objective, heartbeat: Callable[[], None]) -> Objective:
+    """Whatever measures it, each batch through it is a sign of life."""
+    first_layer = next(module for module in objective.embedder().modules() if list(module.parameters(recurse=False)))
+    for module in (objective, first_layer):
+        module.register_forward_hook(lambda *_: heartbeat())
+    return objective

@@ -5,12 +5,10 @@ from prefect.cache_policies import NO_CACHE
 
 from jepaflow.configs.files import write_atomically
 from jepaflow.configs.workspace import RunFolder
-from jepaflow.models.objectives.registry import objective_class
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.federation.journal import RoundRecord, read_journal
 from jepaflow.tasks.federation.placement import Placement, SiteFailure
 from jepaflow.tasks.federation.run import load_run
-from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.verification.candidate import candidate_of
 from jepaflow.tasks.verification.evaluation import Evaluation, RoundEvaluation, merge_evaluation
 from jepaflow.tasks.verification.gate import Verification, verify
@@ -51,6 +49,5 @@ def probe(folder: RunFolder) -> tuple[Probing, list[list[Picture]]]:
 def verify_model(
     folder: RunFolder, trained: Evaluation, untrained: Evaluation, gain: Gain | None, findings: list[Finding]
 ) -> Verification:
-    weights = Store(str(folder.store)).get(read_journal(folder)[-1].result).tensors
-    threshold = objective_class(load_run(folder).config).alignment_threshold
-    return verify(weights, trained, untrained, gain, findings, threshold)
+    candidate = candidate_of(folder, load_run(folder), read_journal(folder)[-1])
+    return verify(candidate.load(), candidate.twin().load(), trained, untrained, gain, findings)

@@ -13,6 +13,7 @@ import pytest
 
 import jepaflow
 from jepaflow.tasks.federation.journal import read_journal
+from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.tracking.client import mlflow_client
 
 pytestmark = pytest.mark.slow
@@ -110,3 +111,14 @@ def test_when_every_site_diverges_the_cause_is_the_learning_rate_and_its_fix_wor
     finding = summary.faults[0]
     assert (summary.status, finding["cause"]) == ("aborted", "lr_too_high")
     assert jepaflow.run(summary.run_id, set=finding["fix"]["set"]).status == "promoted"
+
+
+def test_weights_lost_beyond_parity_abort_a_resume_with_exit_3(workspace, small, command):
+    stopped = jepaflow.run(small("rotten", inject=[{"fault": "crash", "from_round": 2}], federation={"retries": 0}))
+    folder = workspace.find_run(stopped.run_id)
+    lost = Store(str(folder.store)).shard_paths(read_journal(folder)[-1].result)[:2]
+    for path in lost:
+        Path(path).unlink()
+    exit_code, summary = command("run", "--resume", folder.id)
+    assert (exit_code, summary["status"]) == (3, "aborted")
+    assert all(Path(path).name in summary["reason"] for path in lost)

@@ -34,10 +34,21 @@ def test_the_wheel_runs_beside_the_users_own_models_and_tasks(tmp_path, small, p
         (folder / name / "__init__.py").write_text("raise SystemExit('the user’s own package was imported')")
     (folder / "run.yaml").write_text(json.dumps(small("mine")))
     home.mkdir()
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PREFECT", "JEPAFLOW"))}
-    environment = inherited | {"PYTHONPATH": str(installed), "HOME": str(home)}
+    closed = socket.socket()  # a proxy that refuses everything, as a hospital's would refuse loopback
+    closed.bind(("127.0.0.1", 0))
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.upper().startswith(("PREFECT", "JEPAFLOW", "MPL", "NO_PROXY"))
+    }
+    environment = inherited | {
+        "PYTHONPATH": str(installed),
+        "HOME": str(home),
+        "HTTP_PROXY": f"http://127.0.0.1:{closed.getsockname()[1]}",
+    }
     line = [installed / "bin" / "jepaflow", "run", "run.yaml", "--json"]
     done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
+    closed.close()
 
     assert (done.returncode, json.loads(done.stdout)["status"]) == (0, "promoted"), done.stderr
     assert "Traceback" not in done.stderr

@@ -29,8 +29,9 @@ def judge(tmp_path_factory):
     config, scratch = load_config("digits", SMALL), str(folder / "scratch")
     data = prepare_data(config, folder / "cache")
 
-    def trained(steps, lr, *overrides):
+    def trained(steps, lr, *overrides, frozen=False):
         objective, samples = build_objective(load_config(config, overrides), data.spec), Samples(data.sites[0].train)
+        objective.backbone.requires_grad_(not frozen)
         order = SampleOrder(len(samples), 64, seed=0)
         training = Training(
             objective=objective,
@@ -52,6 +53,7 @@ def judge(tmp_path_factory):
         "healthy": lambda: trained(400, 8e-3),
         "untrained": lambda: trained(0, 0),
         "only_batchnorm_moved": lambda: trained(40, 0),
+        "only_the_projector_learned": lambda: trained(200, 8e-3, frozen=True),
         "constant": constant,
         "collapsed": lambda: trained(150, 3e-2, "model.sigreg_weight=0"),
         "non_finite": lambda: {name: value / 0 if "0.weight" in name else value for name, value in constant().items()},
@@ -68,11 +70,11 @@ def judge(tmp_path_factory):
     def measured(recipe):
         weights = recipes[recipe]()
         candidate = twin.model_copy(update={"weights": Store(scratch).put(weights, SCRATCH_LAYOUT)})
-        return weights, evaluate(candidate), run_probes(candidate, data).gain
+        return candidate.load(), evaluate(candidate), run_probes(candidate, data).gain
 
     def judged(recipe, labels):
-        weights, evaluation, gain = measured(recipe)
-        return verify(weights, evaluation, untrained, gain if labels else None, [], 0.5)
+        objective, evaluation, gain = measured(recipe)
+        return verify(objective, twin.load(), evaluation, untrained, gain if labels else None, [])
 
     return judged
 
@@ -103,6 +105,9 @@ class TestWithLabelsAndWithout:
         verification = judge("collapsed", labels)
         assert verification.cosine_similarity > 0.95
         assert failed(verification) & {"feature_spread", "target_spread", "rankme"}
+
+    def test_an_encoder_that_stood_still_under_a_trained_projector_is_rejected(self, judge, labels):
+        assert "encoder_moved" in failed(judge("only_the_projector_learned", labels))
 
     def test_non_finite_weights_are_rejected(self, judge, labels):
         assert "finite_weights" in failed(judge("non_finite", labels))
