@@ -73,4 +73,4 @@ def physio_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"Reading these recordings needs {name}: pip install 'jepaflow[physio]'.") from error
+        raise InputError(f"Reading these recordings needs {name}: pip install '.[physio]' in jepaflow's folder.") from error
