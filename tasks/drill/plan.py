@@ -5,7 +5,9 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jepaflow.configs.workspace import Workspace
 from jepaflow.models.seeding import seed_for
+from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.drill.case import Case
 from jepaflow.tasks.drill.distractions import DISTRACTIONS
 from jepaflow.tasks.drill.workloads import CLASSIFIERS, ROUND_STEPS, WORKLOADS, config_of
@@ -54,9 +56,11 @@ def _leaky_split(case: Case, draw: random.Random) -> Changes:
     return {"flaw": flaw, "strength": _between(draw, 0.05, 0.5)}
 
 
-def _small_subset(case: Case, draw: random.Random) -> Changes:
-    samples = 1_400 if case.source == "digits" else 48_000
-    return {"settings": {"data.subset_frac": _between(draw, 16, 48) / samples}}
+def _too_few_samples(case: Case, draw: random.Random) -> Changes:
+    if case.workload not in CLASSIFIERS or draw.random() < 0.25:
+        return _injected("overfitting", latest=0.25)(case, draw)
+    samples = prepare_data(config_of(case), Workspace.current().cache).sites[0].train.count
+    return {"settings": {"data.subset_frac": min(1.0, _between(draw, 16, 48) / samples)}}
 
 
 def _no_regulariser(case: Case, draw: random.Random) -> Changes:
@@ -75,7 +79,7 @@ FAULTS: dict[str, tuple[Sequence[str], Draw]] = {
     "lr_too_low": (_ALL, _either(_rate_times(1e-5, 1e-3), _injected("lr_too_low", (1e3, 1e5), 0.25))),
     "vanishing_gradients": (_ALL, _only("mlp", _deep_sigmoids, _injected("vanishing_gradients", (5, 10)))),
     "data_leakage": (_ALL, _either(_leaky_split, _leaky_split, _injected("data_leakage", (0.05, 0.5)))),
-    "overfitting": (CLASSIFIERS, _small_subset),
+    "overfitting": ((*CLASSIFIERS, "lejepa"), _too_few_samples),
     "batchnorm_eval_mode": (_NORMALISED, _injected("batchnorm_eval_mode")),
     "scheduler_misconfigured": (_ALL, _injected("scheduler_misconfigured", (10, 100), 0.25)),
     "missing_zero_grad": (_ALL, _injected("missing_zero_grad")),

@@ -74,7 +74,8 @@ def diagnose_run(traces: Mapping[str, Trace], config: Config) -> list[Finding]:
             # As grave as it is at most sites: one site's trouble is no reason to stop them all.
             site = sites[voters // 2]
             finding = with_remedy(found[site], History(traces[site]), config)
-            where = f" Seen at {len(sites)} of {len(traces)} sites; the figures are {site}'s." if voters > 1 else ""
+            seen = f" Seen at {len(sites)} of {len(traces)} sites; the figures are {site}'s."
+            where = seen if voters > 1 and finding.cause != CANNOT_TELL else ""
             findings.append(finding.model_copy(update={"evidence": finding.evidence + where}))
         else:
             finding, also = found[sites[0]], f" Also at {listed(sites[1:])}." if sites[1:] else ""

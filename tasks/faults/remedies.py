@@ -33,6 +33,8 @@ def _depth(finding: Finding, history: History, config: Config) -> Changes:
 
 
 def _data_or_length(finding: Finding, history: History, config: Config) -> Changes:
+    if finding.kind == "few_samples":
+        return {}
     if config.data.subset_frac < 1:
         return {"data.subset_frac": 1.0}
     share = ((finding.step or 0) + 1) / (history.trace.planned_steps or history.length)
@@ -44,7 +46,7 @@ def _data_or_length(finding: Finding, history: History, config: Config) -> Chang
 def _regulariser(finding: Finding, history: History, config: Config) -> Changes:
     model = config.model
     changes: Changes = {}
-    if "lejepa" in model.objective and model.sigreg_weight < _MODEL.sigreg_weight / 2:
+    if "lejepa" in model.objective and model.sigreg_weight < _MODEL.sigreg_weight / 5:
         changes["model.sigreg_weight"] = _MODEL.sigreg_weight
     if "lejepa" in model.objective and min(model.projector) < min(_MODEL.projector) / 4:
         changes["model.projector"] = list(_MODEL.projector)

@@ -118,6 +118,14 @@ class Overlap(Value):
     by_chance: NonNegativeFloat = 0.0
 
 
+class Coverage(Value):
+    """In the last round, `drawn` samples were trained on: `distinct` different ones, of the site's `available`."""
+
+    drawn: int
+    distinct: int
+    available: int
+
+
 class Trace(Value):
     """`base_lr` is the rate that a schedule scales; `lr_gain` is the rate in force over the rate that it asked for."""
 
@@ -131,6 +139,7 @@ class Trace(Value):
     validations: tuple[Validation, ...] = ()
     breaks: tuple[Break, ...] = ()
     overlaps: tuple[Overlap, ...] = ()
+    coverage: Coverage | None = None
     crash: Crash | None = None
 
     @property

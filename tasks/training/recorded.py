@@ -13,7 +13,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.tasks.faults.recording.recorder import Recorder
 from jepaflow.tasks.faults.recording.representation import mean_cosine
-from jepaflow.tasks.faults.trace import Trace
+from jepaflow.tasks.faults.trace import Coverage, Trace
 from jepaflow.tasks.training import loop
 from jepaflow.tasks.training.held_out import check_split, validate, validation_due
 from jepaflow.tasks.training.loop import Step, Training
@@ -81,11 +81,14 @@ def train_recorded(
         error = recorder.crashed(raised)
     finally:
         recorder.close()
-    if seen and len(holdout):
+    facts: dict[str, object] = {}
+    if seen:
         ids, groups = (torch.cat(column).cpu().numpy() for column in zip(*seen, strict=True))
-        recorder.overlaps += check_split(ids, groups, steps.start, train, holdout)
-    asked = schedule(recorder.step - 1) if seen else 0.0
-    trace = recorder.trace(training.total_steps).model_copy(update={"lr_gain": recorder.lr / asked if asked else 1.0})
+        recorder.overlaps += check_split(ids, groups, steps.start, train, holdout) if len(holdout) else []
+        asked = schedule(recorder.step - 1)
+        coverage = Coverage(drawn=len(ids), distinct=len(set(ids.tolist())), available=len(train))
+        facts = {"lr_gain": recorder.lr / asked if asked else 1.0, "coverage": coverage}
+    trace = recorder.trace(training.total_steps).model_copy(update=facts)
     return Recorded(trace, _means(curves, trace), sum(len(ids) for ids, _ in seen), error)
 
 

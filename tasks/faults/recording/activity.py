@@ -13,6 +13,8 @@ FEWEST_SAMPLES = 16
 MOST_SAMPLES = 32
 # Most of a narrower layer can be silent by the luck of its first weights, so it counts only when all of it is.
 FEWEST_UNITS = 16
+# Rounding error, after a normalisation has magnified it.
+SAME_OUTPUT = 1e-3
 CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _NormBase, nn.GroupNorm)
 CHANNELS_LAST = (nn.Linear, nn.LayerNorm)
 
@@ -51,6 +53,8 @@ class Activity:
         elif isinstance(module, CHANNELS_FIRST + CHANNELS_LAST) and output.ndim > 1 and output.numel():
             self._latest = module, output
             units = output.detach()[:MOST_SAMPLES]
+            if _no_signal(units):
+                return
             units = units.movedim(1, -1) if isinstance(module, CHANNELS_FIRST) else units
             peak, samples = units.flatten(0, -2).amax(0), len(units)
             if module in self._peaks and self._peaks[module][0].shape == peak.shape:
@@ -79,6 +83,11 @@ class Activity:
             if len(silent) >= FEWEST_UNITS or silent.all():
                 shares[module] = int(silent.sum()) / len(silent)
         return shares
+
+
+def _no_signal(units: Tensor) -> bool:
+    """Different samples give the same output: whatever silences these units lies in an earlier layer."""
+    return len(units) > 1 and bool(torch.dist(units[0], units[-1]) <= SAME_OUTPUT * units[0].norm())
 
 
 def is_plain(value: Any) -> bool:

@@ -12,6 +12,8 @@ TURNED = 0.2
 # As shares of the first loss: a held-out loss that matters, and a training loss that has nothing left to learn.
 SIZEABLE, MEMORISED = 0.15, 0.02
 ACCURACY_LOST = 0.05
+# Even drawing with replacement reaches 63% of the samples that it could.
+NARROW = 0.25
 # Public benchmarks have a few natural duplicates; under this share they move no score by more than its noise.
 FEW_DUPLICATES = 0.02
 
@@ -60,8 +62,30 @@ def _by_accuracy(history: History) -> tuple[int, str] | None:
     return None
 
 
+def _by_coverage(history: History) -> Finding | None:
+    """A JEPA's views keep its loss from falling far, so a stuck sampler shows in it only as a gap."""
+    coverage, validations = history.trace.coverage, history.trace.validations
+    if coverage is None or coverage.distinct > NARROW * min(coverage.drawn, coverage.available):
+        return None
+    held_out = median(validation.loss for validation in validations[-3:])
+    if not fall(held_out, history.last_loss) > TURNED:
+        return None
+    return Finding(
+        cause="overfitting",
+        kind="few_samples",
+        severity="warning",
+        evidence=f"The last {coverage.drawn} samples were the same {coverage.distinct} of {coverage.available}. "
+        f"The loss is {history.last_loss:.3g} on them, and {held_out:.3g} held out.",
+        fix=Fix(text="Mend the sampler, so that it draws from all of the training samples."),
+    )
+
+
 def overfitting(history: History) -> Iterator[Finding]:
-    if history.points and (found := _by_loss(history) or _by_accuracy(history)):
+    if not history.points:
+        return
+    if finding := _by_coverage(history):
+        yield finding
+    elif found := _by_loss(history) or _by_accuracy(history):
         step, evidence = found
         fix = Fix(text=f"Train on more data, augment or regularise more, or stop near step {step + 1}.")
         yield Finding(cause="overfitting", severity="warning", step=step, evidence=evidence, fix=fix)

@@ -58,9 +58,10 @@ def test_the_score_counts_mistakes_false_alarms_and_failed_cures():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("faulty", [faulty for _, faulty in plan(len(FAULTS), 1, ["digits"])], ids=lambda it: it.truth)
-def test_each_injected_fault_is_named_first(faulty):
-    assert run_trial(faulty)[0].verdict == faulty.truth
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_injected_fault_is_named_first(fault):
+    cases = {faulty.truth: faulty for _, faulty in plan(len(FAULTS), 1, ["digits"])}
+    assert run_trial(cases[fault])[0].verdict == fault
 
 
 @pytest.mark.slow
