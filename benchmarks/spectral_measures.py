@@ -11,8 +11,10 @@ from sklearn.linear_model import LogisticRegression
 from spectral_training import fit_on
 
 from jepaflow.configs.loading import load_config
+from jepaflow.configs.model import ViewsConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.workspace import Workspace
+from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
@@ -30,6 +32,10 @@ SETTINGS = {
     "views.crop": [[0.1, 1.0], [0.5, 1.0], [0.9, 1.0]],
 }
 MEASURES = ["rankme", "lidar", "alpha", "participation_ratio", "view_correlation", "spread"]
+# These two depend on the views, so they are taken twice: with the same views for every run, and with each run's own.
+VIEW_MEASURES = ["lidar", "view_correlation"]
+MEASURES += [f"own_{name}" for name in VIEW_MEASURES]
+COMMON_VIEWS = ViewsConfig(count=4)
 PROBES = ["probe_2000", "probe_100"]
 FITTED, SCORED, MEASURED = 2000, 3000, 2000
 RESAMPLES = 1000
@@ -41,16 +47,22 @@ def base_config() -> Config:
 
 def settings() -> Iterator[dict[str, object]]:
     """Each value of a setting comes about equally often, in an order of its own."""
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(1)
     places = {key: generator.permutation(RUNS) % len(values) for key, values in SETTINGS.items()}
     for run in range(RUNS):
-        yield {"seed": run} | {key: values[places[key][run]] for key, values in SETTINGS.items()}  # type: ignore[index]
+        yield {"seed": 100 + run} | {key: values[places[key][run]] for key, values in SETTINGS.items()}  # type: ignore[index]
 
 
 def assess(data: PreparedData, overrides: dict[str, object]) -> dict[str, float]:
     config, holdout = load_config(base_config(), overrides), Samples(data.sites[0].holdout)
     objective = fit_on(data, config)
-    measures = spectral_measures([("all", spectral_sums(objective, holdout, config, np.arange(MEASURED)))])
+    common = build_objective(config.model_copy(update={"views": COMMON_VIEWS}), data.spec).eval()
+    common.load_state_dict(objective.weights())
+    measures, own = (
+        spectral_measures([("all", spectral_sums(model, holdout, config, np.arange(MEASURED)))]).scalars()
+        for model in (common, objective)
+    )
+    measures |= {f"own_{name}": own[name] for name in VIEW_MEASURES}
     pool = Pool.of([holdout], FITTED + SCORED)
     features = standardised(pool.embed(objective.embedder()), np.arange(FITTED))
     labels = pool.column(lambda samples: samples.labels(data.targets[0].name))
@@ -61,7 +73,7 @@ def assess(data: PreparedData, overrides: dict[str, object]) -> dict[str, float]
 
     by_class = np.stack([np.flatnonzero(labels[:FITTED] == label)[:50] for label in range(10)])
     few = float(np.mean([accuracy(draw.flatten()) for draw in np.split(by_class, 5, axis=1)]))
-    return measures.scalars() | {"probe_2000": accuracy(np.arange(FITTED)), "probe_100": few}
+    return measures | {"probe_2000": accuracy(np.arange(FITTED)), "probe_100": few}
 
 
 def spearman(a: np.ndarray, b: np.ndarray) -> str:
@@ -73,7 +85,7 @@ def spearman(a: np.ndarray, b: np.ndarray) -> str:
 
 
 def report(runs: pd.DataFrame) -> None:
-    print(runs[[*SETTINGS, *MEASURES, *PROBES]].round(3).to_string())
+    print(runs[[*SETTINGS, *MEASURES, *PROBES]].round(4).to_string())
     # A wider encoder has both more rank and more accuracy, so ranks within a width tell what a measure adds to that.
     within = runs.groupby("model.width")[MEASURES + PROBES].rank(pct=True)
     for probe, measure in itertools.product(PROBES, MEASURES):

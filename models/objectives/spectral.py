@@ -24,8 +24,8 @@ from jepaflow.models.statistics.whitening import ridge_whitening
 
 # Added to a whitened column's variance, which is about 1 unless the column is dead.
 VARIANCE_FLOOR = 1e-8
-# Each term becomes a metric of every step, so only so many of each kind of eigenvalue are logged.
-LOGGED_EIGENVALUES = 8
+# Each term becomes a metric, so eigenvalues are logged at these ranks, and the last.
+LOGGED_RANKS = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ class Agreement:
     correlations: Tensor
 
     @classmethod
-    def of(cls, joint: Moments, ridge: float) -> "Agreement":
-        """From the moments of rows [features of a, features of b]."""
+    def of(cls, joint: Moments, ridge: float, columns: int | None = None) -> "Agreement":
+        """From the moments of rows [features of a, features of b], in all of a's principal axes or the leading ones."""
         (aa, ab), (_, bb) = (rows.chunk(2, 1) for rows in joint.covariance().chunk(2))
-        whitening = ridge_whitening(aa, ridge)
+        whitening = ridge_whitening(aa, ridge)[:, :columns]
         to_a, to_b = (whitening * ((own @ whitening * whitening).sum(0) + VARIANCE_FLOOR).rsqrt() for own in (aa, bb))
         return cls(joint, to_a, to_b, (ab @ to_b * to_a).sum(0))
 
@@ -59,8 +59,8 @@ class Agreement:
         variances = torch.linalg.eigvalsh(covariance) if self.joint.is_finite() else covariance.diagonal()
         terms = {"correlation": self.correlations.mean()}
         for name, values in (("eigenvalue", self.correlations), ("covariance_eigenvalue", variances)):
-            falling = values.sort(descending=True).values
-            ranks = torch.logspace(0, 1, LOGGED_EIGENVALUES, base=len(values)).round().int().unique().tolist()
+            falling, last = values.sort(descending=True).values, len(values)
+            ranks = [rank for rank in LOGGED_RANKS if rank < last] + [last]
             terms |= {f"{name}_{rank}": falling[rank - 1] for rank in ranks}
         return terms
 
@@ -88,7 +88,8 @@ class Spectral(Objective):
         alpha_bar = self.alpha_bars[self.config.embed_timestep]
         views = self._noised_twice(batch.x, alpha_bar, generator)
         pair = torch.cat([self._features(view, alpha_bar, nullcontext) for view in views], 1)
-        return _outcome(Agreement.of(Moments.of(pair), self.config.ridge), pair)
+        # A batch can be smaller than K here, and the axes that it cannot estimate would count as disagreement.
+        return _outcome(Agreement.of(Moments.of(pair), self.config.ridge, max(1, len(batch) // 2)), pair)
 
     def backward(self, batch: Batch, generator: Generator, precision: Precision) -> Outcome:
         """The gradient of the whole batch's loss, whatever the chunk and however ranks share the batch."""

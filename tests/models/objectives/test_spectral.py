@@ -83,6 +83,20 @@ def test_the_embedder_reads_a_view_as_the_encoder_reads_the_noisy_sample():
     torch.testing.assert_close(from_views, objective(batch, seeded()).features)
 
 
+def test_a_held_out_batch_smaller_than_the_outputs_can_still_agree_fully():
+    outcome = build(outputs=24, embed_timestep=0).eval()(images(10), seeded())
+    assert torch.cosine_similarity(outcome.prediction, outcome.target, 2).mean() > 0.99
+
+
+def test_a_step_reports_both_kinds_of_eigenvalue_largest_first():
+    outcome = build().backward(images(), seeded(), nullcontext)
+    correlations = (outcome.prediction * outcome.target).mean((0, 1))
+    variances = torch.linalg.eigvalsh(outcome.features.T.cov(correction=0))
+    for name, values in (("eigenvalue", correlations), ("covariance_eigenvalue", variances)):
+        logged = [outcome.terms[f"{name}_{rank}"].item() for rank in (1, 2, 3)]
+        assert logged == pytest.approx(sorted(values.tolist(), reverse=True), rel=1e-3)
+
+
 def test_a_collapsed_encoder_scores_zero_and_a_broken_one_nan():
     objective = build()
     for weight, check in ((0.0, lambda loss: loss == 0), (math.nan, math.isnan)):
