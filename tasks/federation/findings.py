@@ -31,8 +31,8 @@ ROLLBACK_FIX = (
     "Lower `train.lr` or `federation.server_lr`; if a site is to blame, set a robust `federation.aggregator`."
 )
 # Rejections that an honest site's training can lead to, and the causes that do so before they are critical.
-SYMPTOMS = ("nan", "scale", "noise", "free_ride", "collapse", "bad_buffers", "harmful", "error")
-UPSETTING = ("lr_too_high", "collapse", "non_finite_input")
+SYMPTOMS = ("nan", "scale", "noise", "free_ride", "collapse", "bad_buffers", "harmful", "sign_flip", "error")
+UPSETTING = ("lr_too_high", "collapse", "non_finite_input", "scheduler_misconfigured", "code_bug")
 
 Rejections = dict[tuple[str, str], list[tuple[int, Verdict]]]
 
@@ -52,6 +52,12 @@ def run_findings(run: Run, history: Sequence[RoundRecord], from_traces: Sequence
             finding = finding.model_copy(update={"severity": "critical"})
         elif finding.severity == "critical" and not shared:
             finding = finding.model_copy(update={"severity": "warning"})
+        if finding.severity == "critical" and shared:
+            led_to = [reason for _, reason in explained if reason != finding.cause]
+            finding = finding.model_copy(
+                update={"consequences": tuple(dict.fromkeys([*finding.consequences, *led_to]))}
+            )
+            rejections = {key: met for key, met in rejections.items() if key not in explained}
         (causes if explained or finding.severity == "critical" else others).append(finding)
 
     of_sites = _site_findings(run, rejections, fatal)
@@ -88,10 +94,11 @@ def _site_findings(run: Run, rejections: Rejections, fatal: set[tuple[str, str]]
     for (site, reason), met in sorted(rejections.items(), key=lambda item: -len(item[1])):
         first, verdict = met[0]
         when = _rounds([number for number, _ in met]) + ("" if len(met) == 1 else ". In the first")
+        by_chance = len(met) == 1 and verdict.borderline
         findings.append(
             Finding(
                 cause=reason,
-                severity="critical" if (site, reason) in fatal else "warning",
+                severity="critical" if (site, reason) in fatal else "info" if by_chance else "warning",
                 step=_first_step(run, first),
                 site=site,
                 evidence=f"Left out of {when}: {verdict.evidence.rstrip('.')}.",

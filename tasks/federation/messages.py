@@ -16,10 +16,11 @@ class SiteRequest(Value):
 
 
 class Verdict(Value):
-    """Why an update was left out, or a round was not applied."""
+    """Why an update was left out, or a round was not applied. An honest site may earn a `borderline` one by chance."""
 
     reason: str
     evidence: str
+    borderline: bool = False
 
 
 class SiteReply(Value):

@@ -17,8 +17,11 @@ FIRST_PACE = 0.3  # a first round moves a weight by 0.2 to 0.8 of its reach; thi
 LEAST_STRUCTURE = 0.15  # of the typical; noise of 1.3 times a delta's size leaves that much
 TELLING_STRUCTURE = 1.0  # below this, the typical update is itself too like noise to compare with
 # The log spread may fall this much more than is typical: a floor, a part that follows the learning rate, a share of
-# the typical change, and a multiple of the sites' scatter. Collapse goes 2 to 15 times as far on the presets.
-SHRINK_FLOOR, SHRINK_AT_PEAK, SHRINK_SHARE, SHRINK_SCATTERS = 0.01, 0.15, 0.25, 6.0
+# the typical change, and a multiple of the sites' scatter. Honest sites have come 0.05 below it late in a run;
+# collapse goes 0.2 to 2.5 below, and less only in the last rounds, where a site just caught gets a share of the room.
+SHRINK_FLOOR, SHRINK_AT_PEAK, SHRINK_SHARE, SHRINK_SCATTERS = 0.06, 0.2, 0.25, 6.0
+ROOM_ONCE_CAUGHT = 0.25
+CLEAR = 2.0  # times a limit; short of that, a verdict is borderline
 FULL_SITE = 64  # samples; with fewer, regularisers that work on a batch are honestly too weak to hold the spread
 LEAST_BATCH_SHARE = 0.5  # of the typical batch; for that reason a far smaller one can honestly point the other way
 MOST_LEAN = 0.4  # training moves about as many weights up as down: honest sites lean by less than 0.1
@@ -54,7 +57,7 @@ def judge(
             or _leaning(own, typical)
             or _bad_buffers(own, typical)
             or (opposed(own, typical, standing) if comparable else None)
-            or (_collapsing(own, typical, shrink) if full else None)
+            or (_collapsing(own, typical, shrink, standing) if full else None)
             or (_harmful(own, typical) if full else None),
         )
     return judged
@@ -132,14 +135,18 @@ def _bad_buffers(own: Measures, typical: Measures) -> Verdict | None:
     return Verdict(reason="bad_buffers", evidence=evidence)
 
 
-def _collapsing(own: Measures, typical: Measures, allowed: float) -> Verdict | None:
-    if "spread" not in own or "spread" not in typical or own["spread"] >= min(typical["spread"], 0.0) - allowed:
+def _collapsing(own: Measures, typical: Measures, allowed: float, standing: Standing) -> Verdict | None:
+    if "spread" not in own or "spread" not in typical:
+        return None
+    shrink, last = min(typical["spread"], 0.0) - own["spread"], standing.last and standing.last.rejection
+    caught = last and last.reason == "collapse" and not last.borderline
+    if shrink <= allowed * (ROOM_ONCE_CAUGHT if caught else 1.0):
         return None
     evidence = (
         f"it changes the log spread of the reference samples' embeddings by {own['spread']:+.2f}, "
         f"and its peers' by {typical['spread']:+.2f}"
     )
-    return Verdict(reason="collapse", evidence=evidence)
+    return Verdict(reason="collapse", evidence=evidence, borderline=not caught and shrink < CLEAR * allowed)
 
 
 def _harmful(own: Measures, typical: Measures) -> Verdict | None:
@@ -149,4 +156,4 @@ def _harmful(own: Measures, typical: Measures) -> Verdict | None:
     evidence = (
         f"it changes the mismatch on the reference by {own['mismatch']:+.2f} nats, and its peers' by {usual:+.2f}"
     )
-    return Verdict(reason="harmful", evidence=evidence)
+    return Verdict(reason="harmful", evidence=evidence, borderline=own["mismatch"] < CLEAR * MOST_MISMATCH)

@@ -2,6 +2,7 @@ import pytest
 
 from jepaflow.tasks.faults.finding import Finding, Fix
 from jepaflow.tasks.federation.findings import run_findings
+from jepaflow.tasks.federation.messages import Verdict
 
 
 def traced(cause, severity, site=None):
@@ -39,10 +40,19 @@ def test_a_lost_quorum_is_critical_after_the_faults_that_cost_it(stopped):
     ]
 
 
-def test_a_cause_that_explains_the_rejections_comes_before_them(stopped):
+def test_a_shared_cause_that_explains_the_rejections_comes_first_and_takes_them_in(stopped):
     from_traces = [traced("overfitting", "warning"), traced("lr_too_high", "warning")]
-    findings = brief(run_findings(stopped.run, stopped.history, from_traces))
-    assert (findings[0], findings[-1]) == (("lr_too_high", "critical", None), ("overfitting", "warning", None))
+    findings = run_findings(stopped.run, stopped.history, from_traces)
+    assert [finding.cause for finding in findings] == ["lr_too_high", "no_quorum", "overfitting"]
+    assert (findings[0].severity, findings[0].consequences) == ("critical", ("nan",))
+
+
+@pytest.mark.parametrize(("times", "severity"), [(1, "info"), (2, "warning")])
+def test_a_borderline_rejection_is_an_alarm_only_when_it_recurs(went_on, times, severity):
+    first, record = went_on.history
+    close_call = Verdict(reason="collapse", evidence="just past the limit", borderline=True)
+    record = record.model_copy(update={"entries": (record.entries[0].model_copy(update={"rejection": close_call}),)})
+    assert brief(run_findings(went_on.run, [first, *[record] * times], [])) == [("collapse", severity, "site-0")]
 
 
 def test_a_lone_sites_critical_finding_stays_critical(small_federation):

@@ -61,12 +61,14 @@ def test_each_fault_is_rejected_under_its_own_name_and_the_site_rejoins_once_it_
     assert {record.outcome for record in rehearsed.history} == {"applied"}
 
 
-def test_each_rejection_becomes_a_warning_with_its_site_onset_and_a_fix(rehearsed):
+def test_each_rejection_becomes_a_finding_with_its_site_onset_and_a_fix(rehearsed):
     findings = run_findings(rehearsed.run, rehearsed.history, [])
     steps = rehearsed.run.local_steps
-    assert {(one.cause, one.site, one.step, one.severity) for one in findings} == {
-        (fault, f"site-{site}", (first - 1) * steps, "warning") for fault, (site, first, _) in PLOT.items()
+    assert {(one.cause, one.site, one.step) for one in findings} == {
+        (fault, f"site-{site}", (first - 1) * steps) for fault, (site, first, _) in PLOT.items()
     }
+    # Six steps of collapse, once, are a close call.
+    assert {one.cause: one.severity for one in findings if one.severity != "warning"} == {"collapse": "info"}
     assert len({finding.fix.text for finding in findings}) == len(PLOT)
 
 
