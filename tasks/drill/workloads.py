@@ -17,7 +17,12 @@ from jepaflow.tasks.drill.networks import Classifier, Mlp, SmallResNet
 
 ROUND_STEPS = 20
 SGD_LR = 0.05
-_SHARED = {"data.image_size": 16, "federation.sites": 1, "train.batch_size": 32, "train.precision": "float32"}
+_SHARED: dict[str, Any] = {
+    "data.image_size": 16,
+    "federation.sites": 1,
+    "train.batch_size": 32,
+    "train.precision": "float32",
+}
 WORKLOADS: dict[str, dict[str, Any]] = {
     "mlp": {"model.width": 64, "model.depth": 2, "train.steps": 400, "train.clip": None, "train.lr": 3e-3},
     "cnn": {"model.width": 32, "model.depth": 3, "train.steps": 300, "train.clip": None, "train.lr": 3e-3},

@@ -29,8 +29,8 @@ def gradient_heat_map(trace: Trace, findings: Sequence[Finding]) -> Figure:
     axes = figure.subplots()
     axes.set_title("Gradient norm by layer")
     cells = [[shot.layers[name].grad_norm if name in shot.layers else None for shot in shots] for name in names]
-    norms = np.ma.masked_invalid(np.array(cells, dtype=float))
-    norms = np.ma.masked_less_equal(norms, 0).clip(SMALLEST, LARGEST)
+    values = np.array(cells, dtype=float)
+    norms = np.ma.masked_where(~np.isfinite(values) | (values == 0), values.clip(SMALLEST, LARGEST))
     if not norms.count():
         axes.text(0.5, 0.5, "No gradient was recorded.", ha="center", transform=axes.transAxes)
         axes.set_axis_off()

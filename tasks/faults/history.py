@@ -90,7 +90,7 @@ def learning_matrices(snapshot: Snapshot) -> dict[str, Layer]:
     found = {
         name: layer
         for name, layer in snapshot.layers.items()
-        if layer.optimised and layer.grad_norm is not None and layer.norm > 0
+        if layer.trainable and layer.optimised and layer.grad_norm is not None and layer.norm > 0
     }
     matrices = {name: layer for name, layer in found.items() if layer.matrix} or found
     if any(layer.order is not None for layer in matrices.values()):

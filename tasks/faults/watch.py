@@ -24,7 +24,8 @@ class Watch:
         if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
             given = f"{type(model).__name__} and {type(optimizer).__name__}"
             raise InputError(f"watch: takes a torch.nn.Module and then its torch.optim.Optimizer, not {given}.")
-        self._recorder = Recorder(model, optimizer, followers=list(ema.parameters()) if ema is not None else ())
+        followers = [] if ema is None else list(ema.parameters())
+        self._recorder = Recorder(model, optimizer, followers=followers, may_be_compiled=True)
         self._last_pass = LastPass(model)
         self._open = True
         self._recorder.begin()

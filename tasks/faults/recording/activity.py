@@ -20,10 +20,14 @@ CHANNELS_LAST = (nn.Linear, nn.LayerNorm)
 
 
 class Activity:
-    """Listens through torch's global hook, so that the model can be copied and pickled while it is watched."""
+    """Listens through torch's global hook, so that the model can be copied and pickled while it is watched.
 
-    def __init__(self, modules: list[nn.Module]) -> None:
+    A `steady` hook stays in place between snapshots, since torch.compile compiles anew whenever the hooks change.
+    """
+
+    def __init__(self, modules: list[nn.Module], steady: bool) -> None:
         self._known = {id(module) for module in modules}
+        self._steady, self._listening = steady, False
         self._hook: RemovableHandle | None = None
         self._order: dict[nn.Module, int] = {}
         self._peaks: dict[nn.Module, tuple[Tensor, int]] = {}
@@ -31,16 +35,21 @@ class Activity:
         self._latest: tuple[nn.Module, Tensor] | None = None
 
     def listen(self) -> None:
-        self._order = {}
+        self._order, self._listening = {}, True
         self._hook = self._hook or register_module_forward_hook(self._ran)
 
     def stop(self) -> None:
+        self._listening, self._latest = False, None
+        if not self._steady:
+            self.close()
+
+    def close(self) -> None:
         if self._hook:
             self._hook.remove()
         self._hook = self._latest = None
 
     def _ran(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_compiling() or id(module) not in self._known:
+        if torch.compiler.is_compiling() or not self._listening or id(module) not in self._known:
             return
         learning = torch.is_grad_enabled()
         if learning or module.training:

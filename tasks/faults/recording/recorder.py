@@ -27,7 +27,12 @@ class Recorder:
     """Call `begin` before each step and `end` after it. It only reads: no weight, gradient or random state changes."""
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, first_step: int = 0, followers: Sequence[Tensor] = ()
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        first_step: int = 0,
+        followers: Sequence[Tensor] = (),
+        may_be_compiled: bool = False,
     ) -> None:
         self.step = first_step
         self.lr = _rate(optimizer)
@@ -36,7 +41,7 @@ class Recorder:
         self._modules = dict(model.named_modules())
         self._norms = {name: module for name, module in self._modules.items() if isinstance(module, _BatchNorm)}
         self._flow = GradientFlow([p for p in self._held() if p.requires_grad and not is_lazy(p)])
-        self._activity = Activity(list(self._modules.values()))
+        self._activity = Activity(list(self._modules.values()), steady=may_be_compiled)
         self._cadence = Cadence()
         self._hook = optimizer.register_step_post_hook(self._stepped)
         self._probe: LayerProbe | None = None
@@ -80,7 +85,7 @@ class Recorder:
         return tuple(
             name
             for name, norm in resting.items()
-            if (norm.weight.grad is not None and id(norm.weight) in held if norm.affine else whole_model)
+            if (_learns(norm.weight) and id(norm.weight) in held if norm.affine else whole_model)
         )
 
     def end(
@@ -148,7 +153,7 @@ class Recorder:
     def close(self) -> None:
         self._hook.remove()
         self._flow.close()
-        self._activity.stop()
+        self._activity.close()
         self._probe = self._ema = None
 
     def trace(self, planned_steps: int | None) -> Trace:
@@ -165,6 +170,10 @@ class Recorder:
             overlaps=limits.worst_overlaps(self.overlaps),
             crash=self._crash,
         )
+
+
+def _learns(parameter: Tensor) -> bool:
+    return parameter.requires_grad and parameter.grad is not None
 
 
 def _rate(optimizer: torch.optim.Optimizer) -> float:

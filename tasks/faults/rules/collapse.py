@@ -30,7 +30,7 @@ def collapse(history: History) -> Iterator[Finding]:
 
     def constant(snapshot: Snapshot) -> bool | None:
         batch = snapshot.representation
-        return batch and (_spread(batch) < CONSTANT or shrinkage(batch) > SHRUNK)
+        return None if batch is None else _spread(batch) < CONSTANT or shrinkage(batch) > SHRUNK
 
     run = history.lasting(constant)
     if not run or not (last := run[-1].representation) or history.length < FEWEST_STEPS // 2:

@@ -39,7 +39,9 @@ def vanishing_gradients(history: History) -> Iterator[Finding]:
             return None
         steps = [earlier < EACH_LAYER * later for earlier, later in itertools.pairwise(profile)]
         limit = (FADING if sum(steps) >= 0.75 * len(steps) else FAINT) if stalled else LOST
-        return _share(profile) < limit
+        # The plain norms must agree: an embedding table is large and mostly idle, which alone makes its ratio small.
+        norms = [layer.grad_norm or 0.0 for layer in learning_matrices(snapshot).values()]
+        return max(_share(profile), _share(norms)) < limit
 
     if run := history.lasting(vanishes):
         layers = learning_matrices(run[-1])

@@ -111,7 +111,7 @@ def lr_too_high(history: History) -> Iterator[Finding]:
     if blew_up := _blew_up(history):
         harm: str | None = f"the loss stopped being finite at step {history.steps[-1] + history.weights[-1]}"
     else:
-        harm = onset and _harm(history, onset, largest)
+        harm = _harm(history, onset, largest) if onset else None
     if not harm:
         return
     shown = next((shot for shot in large if stride(shot) >= min(ERASING_STRIDE, largest)), None)

@@ -78,7 +78,7 @@ def _swings(history: History) -> Finding | None:
         return None
     back = np.flatnonzero(rates[low[0] :] > 0.9 * rates[0])
     climb = np.diff(rates[low[0] : low[0] + back[0] + 1]) if back.size else np.zeros(0)
-    if (climb > 0).sum() < 3 or climb.max() > 0.6 * rates[0]:
+    if (climb > 0).sum() < 2 or climb.max() > 0.6 * rates[0]:
         return None
     bottom, top = (int(history.steps[low[0] + place]) for place in (np.argmax(climb > 0), back[0]))
     evidence = f"The rate fell from {rates[0]:.3g} to its floor by step {bottom}, and had climbed back by step {top}."

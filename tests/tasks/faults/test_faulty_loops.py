@@ -54,6 +54,12 @@ def test_a_rate_that_moves_nothing_is_too_low(fit, mlp, named, optimizer):
     assert named(fit(model, optimizer(model.parameters()))) == ["lr_too_low"]
 
 
+def test_a_large_embedding_table_does_not_pass_for_vanishing_gradients(fit, named):
+    model = nn.Sequential(nn.EmbeddingBag(20_000, 32), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 10))
+    model.register_forward_pre_hook(lambda _, inputs: (16 * inputs[0]).long() + 17 * torch.arange(64))
+    assert named(fit(model, SGD(model.parameters(), 1e-4), 50)) == ["lr_too_low"]
+
+
 @pytest.mark.parametrize("optimizer", [lambda p: Adam(p, 1e-3), lambda p: SGD(p, 0.1)])
 def test_a_deep_sigmoid_network_has_vanishing_gradients_not_a_low_rate(fit, mlp, named, optimizer):
     model = mlp(8, nn.Sigmoid)

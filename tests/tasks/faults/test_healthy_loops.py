@@ -88,6 +88,22 @@ def test_a_layer_and_its_batchnorm_frozen_on_purpose(fit, mlp, named):
     assert named(fit(model)) == []
 
 
+def test_a_layer_frozen_midway_that_keeps_a_gradient_of_zeros(fit, mlp, named):
+    model = mlp(norm=nn.BatchNorm1d)
+    optimizer = Adam(model.parameters(), 3e-3)
+
+    def step(number, x, y):
+        if number == 10:
+            model[:2].requires_grad_(False).eval()
+        optimizer.zero_grad(set_to_none=False)
+        loss = cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    assert named(fit(model, optimizer, 60, step=step)) == []
+
+
 def test_a_transformer_with_a_spare_head(fit, named):
     class Net(nn.Module):
         def __init__(self):

@@ -52,6 +52,14 @@ def test_no_hook_is_left_behind(fit, mlp):
     assert not any(parameter._backward_hooks for parameter in model.parameters())
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_a_compiled_model_is_compiled_once(fit, mlp, named):
+    graphs = []
+    model = torch.compile(mlp(), backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    assert (named(fit(model, steps=60)), len(graphs)) == ([], 1)
+
+
 def test_a_snapshot_holds_what_torch_itself_measures(fit, mlp):
     model = mlp()
     before = model[0].weight.detach().clone()
