@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 
 import jepaflow
@@ -41,9 +42,9 @@ def start(workspace: Workspace, name: str) -> tuple[psutil.Popen, RunFolder]:
     return process, workspace.runs()[0]
 
 
-def work_done(process: psutil.Popen) -> float:
-    """The coordinator's CPU time: unlike the clock, it marks the same moment in a run however busy the machine is."""
-    return sum(process.cpu_times()[:2])
+def wait_for_records(folder: RunFolder, count: int) -> None:
+    while len(list(folder.journal.glob("round-*"))) < count and not folder.summary.exists():
+        time.sleep(0.005)
 
 
 def curve(run_id: str) -> list[tuple[int, float]]:
@@ -60,20 +61,18 @@ def main() -> None:
     turn_telemetry_off()
     with empty_workspace(), prefect_server(workspace := Workspace.current()):
         process, unbroken = start(workspace, "unbroken")
-        first = work_done(process)
-        while not unbroken.summary.exists():
-            time.sleep(0.05)
-        span = work_done(process) - first
         process.wait()
         expected = jepaflow.run(resume=unbroken.id)
+        marks = [unbroken.start.stat().st_mtime, *(record.time for record in read_journal(unbroken))]
+        stages = np.diff([*marks, unbroken.summary.stat().st_mtime])
         for number in range(kills):
             process, folder = start(workspace, name := f"killed-{number}")
-            moment = work_done(process) + generator.uniform(0, span)
-            while work_done(process) < moment and not folder.summary.exists():
-                time.sleep(0.005)
+            # Every stage gets its turn: sharding, each round, and evaluation with registration. The moment is random.
+            wait_for_records(folder, stage := number % len(stages))
+            time.sleep(generator.uniform(0, stages[stage]))
             process.kill()
             process.wait()
-            rounds = len(read_journal(folder)) - 1
+            rounds = max(0, len(read_journal(folder)) - 1)
             summary = jepaflow.run(resume=folder.id)
             checks = {
                 "hash": summary.weights_hash == expected.weights_hash,

@@ -73,4 +73,6 @@ def physio_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"Reading these recordings needs {name}: pip install '.[physio]' in jepaflow's folder.") from error
+        raise InputError(
+            f"Reading these recordings needs {name}, from jepaflow[physio]. In the clone: pip install '.[physio]'"
+        ) from error
