@@ -6,8 +6,10 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from jepaflow.tasks.data.wording import counted
 from jepaflow.tasks.federation.journal import RoundRecord
 from jepaflow.tasks.federation.run import Run
+from jepaflow.tasks.tracking.wording import printable
 
 LINES_IN_A_LOG = 10
 
@@ -15,10 +17,11 @@ LINES_IN_A_LOG = 10
 def describe_plan(run: Run) -> list[str]:
     config, environment = run.config, run.environment
     return [
-        *run.data.notes,
+        *map(printable, run.data.notes),
         f"Model: {config.model.objective} on a {config.model.encoder}, {run.parameters:,} parameters.",
-        f"Training: {config.federation.rounds} rounds × {run.sites_a_round} sites × {run.local_steps} steps, on "
-        f"{environment.device} in {environment.precision} ({run.workers} at once, {environment.threads} threads each).",
+        f"Training: {counted(config.federation.rounds, 'round')} × {counted(run.sites_a_round, 'site')} × "
+        f"{counted(run.local_steps, 'step')}, on {environment.device} in {environment.precision} "
+        f"({run.workers} at once, with {counted(environment.threads, 'thread')}).",
     ]
 
 

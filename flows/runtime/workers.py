@@ -26,6 +26,8 @@ SHORTEST_SILENCE = 20.0
 FIRST_SILENCE = 600.0
 # The sites share the coordinator's disk, so a full one fails the run, which can then resume as if unbroken.
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# With OpenMP's default spinning, a site whose threads must share their cores with another job runs ten times slower.
+THREAD_SETTINGS = {"GOMP_SPINCOUNT": "5000", "OPENBLAS_NUM_THREADS": "1"}
 # More threads than workers, so that the next site's task is already waiting when a worker comes free.
 TASK_THREADS = 2 * (os.cpu_count() or 1) + 2
 
@@ -136,7 +138,7 @@ class LocalWorkers:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                env=THREAD_SETTINGS | os.environ,
             )
 
     def _stop_nursery(self) -> None:

@@ -34,7 +34,7 @@ def current_environment(config: Config, sites_a_round: int) -> Environment:
     return Environment(
         device=str(device),
         precision=choose_precision(config.train.precision, device),
-        threads=config.train.threads or max(1, usable_cores() // sites_a_round),
+        threads=config.train.threads or _default_threads(sites_a_round),
         processor=torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
         torch_build=str(torch.__version__),
     )
@@ -43,6 +43,11 @@ def current_environment(config: Config, sites_a_round: int) -> Environment:
 def sites_at_once(environment: Environment) -> int:
     """As many as fill the cores without oversubscribing them; a GPU is filled by one."""
     return max(1, usable_cores() // environment.threads) if environment.device == "cpu" else 1
+
+
+def _default_threads(sites_a_round: int) -> int:
+    share, asked = usable_cores() // sites_a_round, os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(share, int(asked)) if asked.isdecimal() else share)
 
 
 def _cpu_name() -> str:
