@@ -20,7 +20,7 @@ class CrossJepa(LatentPrediction):
         self.ecg_to_ppg, self.ppg_to_ecg = self.build_predictor(), self.build_predictor()
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
-        windows, _ = self.windows(batch, generator, aligned=True)
+        windows, _ = self.aligned_windows(batch, generator)
         return self.across(windows, self.targets(windows))
 
     def across(

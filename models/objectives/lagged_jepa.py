@@ -41,7 +41,7 @@ class LaggedJepa(CrossJepa):
         self.asked = slice(max(1, self.pair.tokens - beyond))
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
-        windows, speed = self.windows(batch, generator, aligned=True)
+        windows, speed = self.aligned_windows(batch, generator)
         lags = self._lags(batch.tensors["ptt_ms"].float().cpu() / speed[:, 0], generator)
         later_ppg = retime(windows[:, 1:], torch.ones(()), lags[:, None] / 1000 * self.rate)
         windows = torch.cat([windows[:, :1], later_ppg], 1)

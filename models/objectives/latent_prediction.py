@@ -7,6 +7,7 @@ from torch.nn import functional
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.model import ModelConfig
 from jepaflow.configs.schema import Config
+from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.transformer import grid_positions, take, transformer
 from jepaflow.models.inputs import InputSpec
@@ -58,6 +59,10 @@ class LatentPrediction(TwoSignals):
 
     def build_masks(self) -> SpanMasks:
         return SpanMasks(self.pair.tokens, self.seconds, self.config.model.mask_ratio)
+
+    def aligned_windows(self, batch: Batch, generator: Generator) -> tuple[Tensor, Tensor]:
+        # As recorded in evaluation, or a prediction could be matched to its target by the shift that they share.
+        return self.windows(batch, generator, aligned=True) if self.training else (batch.x, torch.ones(len(batch), 1))
 
     @torch.no_grad()
     def targets(self, windows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

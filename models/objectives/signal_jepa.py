@@ -18,7 +18,7 @@ class SignalJepa(LatentPrediction):
         self.within_ecg, self.within_ppg = self.build_predictor(), self.build_predictor()
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
-        windows, _ = self.windows(batch, generator, aligned=True)
+        windows, _ = self.aligned_windows(batch, generator)
         ecg_latents, ppg_latents, features = self.targets(windows)
         mask = self.draw_masks(self.masks, windows, generator)
         ecg = fill_in(self.context.ecg, self.within_ecg, windows[:, :1], ecg_latents, mask)

@@ -33,9 +33,7 @@ class TwoSignals(Objective):
         return self.backbone.encoder
 
     def windows(self, batch: Batch, generator: Generator, *, aligned: bool) -> tuple[Tensor, Tensor]:
-        """What a step learns from, [B, 2, L], and each window's speed [B, 1]. Evaluation takes them as recorded."""
-        if not self.training:
-            return batch.x, torch.ones(len(batch), 1)
+        """What a step learns from, [B, 2, L], and each window's speed [B, 1]."""
         speed = draw_speeds(len(batch), self.config.views, generator)
         return signal_view(batch.x, speed, self.config.views, self.rate, generator, aligned=aligned), speed
 
@@ -60,6 +58,7 @@ class ProjectedSignals(TwoSignals):
 
     def project(self, batch: Batch, generator: Generator) -> tuple[Tensor, Tensor]:
         """The projections [2, B, D], the ECG's first, and the backbone's features [B, F]."""
+        # In evaluation too: these losses judge a batch's spread, and unstretched, a few subjects have few heart rates.
         windows, _ = self.windows(batch, generator, aligned=False)
         features, tokens = self.backbone(windows)
         halves = zip(self.projectors.values(), tokens.chunk(2, -1), strict=True)

@@ -56,7 +56,13 @@ def test_the_prediction_comes_from_the_ecg_alone_and_the_target_from_the_ppg_alo
     assert torch.equal(first.target, new_ecg.target) and not torch.equal(first.prediction, new_ecg.prediction)
 
 
-@pytest.mark.parametrize("name", ["signal_jepa", *CROSS_MODAL])
+@pytest.mark.parametrize("name", ["cross_contrastive", "cross_lejepa"])
+def test_a_loss_over_the_batch_is_evaluated_on_the_views_that_it_is_trained_on(name):
+    objective = build(name, views={"noise": 0.1, "shift": 0.1}, norm="group")
+    torch.testing.assert_close(run(objective.train(), windows()).loss, run(objective.eval(), windows()).loss)
+
+
+@pytest.mark.parametrize("name", ["signal_jepa", "cross_jepa", "lagged_jepa"])
 def test_in_evaluation_nothing_but_the_signals_tells_windows_apart(name):
     objective = build(name, views={"noise": 0.1, "shift": 0.1}, log_uniform_frac=0.5).eval()
     outcome = run(objective, windows()[:1].expand(4, -1, -1), ptt_ms=[100.0, 200, 300, 400])
