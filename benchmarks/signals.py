@@ -3,7 +3,7 @@
     python benchmarks/signals.py heart-rate [--results FOLDER] [--only ARM]...
     python benchmarks/signals.py alarms
 
-Heart rate takes 30 training runs. Each one's result is kept in FOLDER as it ends, and is not computed again.
+Heart rate takes 35 training runs. Each one's result is kept in FOLDER as it ends, and is not computed again.
 """
 
 import argparse
@@ -38,14 +38,15 @@ from jepaflow.tasks.verification.scores import Scores, paired_gain
 EXAMPLES = Path(__file__).resolve().parents[1] / "docs" / "examples"
 ON_ONE_CORE = {"train.threads": 1, "train.device": "cpu"}
 FOLDS = 5
-# The objectives with predictors take fewer steps: each costs them three or four times as much.
+# The objectives are compared in short runs of about the same CPU time, so one whose steps cost more takes fewer.
+SHORT_RUNS = {"cross_lejepa": 360, "cross_contrastive": 360, "cross_jepa": 140, "lagged_jepa": 100, "signal_jepa": 150}
 ARMS: dict[str, dict[str, object]] = {
-    "cross_lejepa": {"model.objective": "cross_lejepa"},
-    "cross_lejepa-4-sites": {"model.objective": "cross_lejepa", "federation.sites": 4},
-    "cross_contrastive": {"model.objective": "cross_contrastive"},
-    "cross_jepa": {"model.objective": "cross_jepa", "train.steps": 400},
-    "lagged_jepa": {"model.objective": "lagged_jepa", "train.steps": 300},
-    "signal_jepa": {"model.objective": "signal_jepa", "train.steps": 440},
+    "preset": {},
+    "preset-4-sites": {"federation.sites": 4},
+    **{
+        name: {"model.objective": name, "train.steps": steps, "federation.rounds": 2}
+        for name, steps in SHORT_RUNS.items()
+    },
 }
 # Zero-padded to this length, a spectrum at 125 Hz has a line every half beat a minute.
 SPECTRUM_LINES = 16_384
@@ -184,7 +185,7 @@ def heart_rate(results: Path, arms: list[str]) -> None:
                 f"  gain over {name:22}{gain.gain:+.2f} ({gain.interval[0]:+.2f} to {gain.interval[1]:+.2f})",
                 flush=True,
             )
-        if arm == next(iter(ARMS)):
+        if arm in ("preset", "cross_lejepa"):
             rivals[arm] = ours
 
 
