@@ -1,4 +1,5 @@
-# The diffusion's leading singular functions, learned on scikit-learn's digits. Give other images with --data.
+# The diffusion's leading singular functions, learned on scikit-learn's digits.
+# For other images, give --data and set data.image_size.
 name: spectral
 data: {source: digits, image_size: 16, holdout: 0.2}
 model: {objective: spectral, encoder: convnet, width: 64, depth: 3}

@@ -7,6 +7,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+# Columns in a band of a symmetric product: wide enough for a fast matmul, narrow enough to skip most of one triangle.
+BAND = 128
+
+
+def outer_products(rows: Tensor) -> Tensor:
+    """rowsᵀ·rows. torch has no symmetric product, so bands above the diagonal are computed and mirrored."""
+    width = rows.shape[1]
+    total = rows.new_empty(width, width)
+    for start in range(0, width, BAND):
+        band = rows[:, start : start + BAND].T @ rows[:, start:]
+        total[start:, start : start + BAND] = band.T
+        total[start : start + BAND, start:] = band
+    return total
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -20,8 +34,7 @@ class Moments:
     def of(cls, rows: Tensor) -> "Moments":
         rows = rows.detach().cpu().double()
         mean = rows.sum(0) / max(1, len(rows))
-        centred = rows - mean
-        return cls(len(rows), mean, centred.T @ centred)
+        return cls(len(rows), mean, outer_products(rows - mean))
 
     @classmethod
     def empty(cls, width: int) -> "Moments":

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy import linalg
 from torch import Tensor
 
 from jepaflow.configs.schema import Config
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.seeding import seed_for
-from jepaflow.models.statistics.moments import Moments
+from jepaflow.models.statistics.moments import Moments, outer_products
 from jepaflow.tasks.data.samples import Samples
 
 # Enough rows that their outer products cost more than merging them does.
@@ -29,8 +30,11 @@ class FeatureMoments:
     def of(cls, clean: Tensor, views: Tensor) -> "FeatureMoments":
         """From embeddings [N, D] and those of the same samples' views, [V, N, D]."""
         views = views.cpu().double()
-        centres = views.mean(0)
-        return cls(Moments.of(clean), Moments.of(centres), Moments.of((views - centres).flatten(0, 1)))
+        count, samples, width = views.shape
+        # V views differ from their centre in V − 1 ways, which Helmert's contrasts give with the same scatter.
+        contrasts = (torch.from_numpy(linalg.helmert(count)) @ views.flatten(1)).view(-1, width)
+        within = Moments(count * samples, views.new_zeros(width), outer_products(contrasts))
+        return cls(Moments.of(clean), Moments.of(views.mean(0)), within)
 
     @classmethod
     def empty(cls, width: int) -> "FeatureMoments":

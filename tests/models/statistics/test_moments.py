@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.models.statistics.moments import Moments
+from jepaflow.models.statistics.moments import BAND, Moments, outer_products
 
 
 def rows_of(count, seed=0):
@@ -26,6 +26,12 @@ def test_subtracting_a_part_leaves_the_moments_of_the_rest(cut):
     left, rest = Moments.of(rows) - Moments.of(rows[:cut]), Moments.of(rows[cut:])
     assert left.count == rest.count
     torch.testing.assert_close((left.mean, left.scatter), (rest.mean, rest.scatter), atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize("width", [BAND - 1, BAND, 2 * BAND + 1])
+def test_the_banded_product_is_the_plain_one(width):
+    rows = torch.randn(7, width, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    torch.testing.assert_close(outer_products(rows), rows.T @ rows)
 
 
 def test_a_huge_mean_does_not_swamp_the_covariance():
