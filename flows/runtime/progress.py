@@ -6,10 +6,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from jepaflow.tasks.data.wording import counted
+from jepaflow.tasks.data.wording import counted, printable
 from jepaflow.tasks.federation.journal import RoundRecord
 from jepaflow.tasks.federation.run import Run
-from jepaflow.tasks.tracking.wording import printable
 
 LINES_IN_A_LOG = 10
 

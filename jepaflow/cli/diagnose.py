@@ -6,11 +6,12 @@ from typing import Any
 from jepaflow.cli.result import Result
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.workspace import RunFolder, Workspace
+from jepaflow.tasks.data.wording import printable
 from jepaflow.tasks.faults import diagnosis
 from jepaflow.tasks.faults.finding import Finding, alarms
 from jepaflow.tasks.faults.history import gradient_summary
 from jepaflow.tasks.faults.trace import Trace
-from jepaflow.tasks.tracking.wording import fix_command, printable
+from jepaflow.tasks.tracking.wording import fix_command
 
 
 def diagnose(source: str, /) -> Result:

@@ -27,9 +27,10 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
 
     from jepaflow.cli.verdict import table
     from jepaflow.running import resolve_config
+    from jepaflow.tasks.data.wording import printable
     from jepaflow.tasks.tracking.assessment import assess
     from jepaflow.tasks.tracking.registry import load_model
-    from jepaflow.tasks.tracking.wording import PROBE_COLUMNS, figure, printable, probe_row
+    from jepaflow.tasks.tracking.wording import PROBE_COLUMNS, figure, probe_row
 
     stored = load_model(model)
     trained_on = stored.card.config
@@ -55,5 +56,5 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
         (PROBE_COLUMNS, [probe_row(probe) for probe in result["probes"]]),
         (("attribute", "energy ratio", "in sample"), recovered),
     ]
-    notes = Text(printable("\n".join([*result["notes"], result["verification"]["checks"][-1]["reason"]])))
+    notes = Text("\n".join(map(printable, [*result["notes"], result["verification"]["checks"][-1]["reason"]])))
     return Result({"model_uri": model, **result}, Group(notes, *(table(*each) for each in tables if each[1])))

@@ -7,8 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from jepaflow.tasks.data.wording import printable
 from jepaflow.tasks.tracking.summary import Summary
-from jepaflow.tasks.tracking.wording import PROBE_COLUMNS, finding_title, fix_command, printable, probe_row
+from jepaflow.tasks.tracking.wording import PROBE_COLUMNS, finding_title, fix_command, probe_row
 
 SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow"}
 MOST_FINDINGS = 5

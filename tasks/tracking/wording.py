@@ -40,8 +40,3 @@ def finding_title(finding: Mapping[str, Any]) -> str:
     where = "" if finding["site"] is None else f" at {finding['site']}"
     since = "" if finding["step"] is None else f" since step {finding['step']}"
     return f"{finding['cause']}{kind}{where}{since}"
-
-
-def printable(text: str) -> str:
-    """A name from a user's files must not move the cursor or recolour a terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
