@@ -19,7 +19,7 @@ from jepaflow.tasks.federation.rehearsal import SITE_FAULTS
 
 SITES, HONEST = 8, 6
 ROUNDS, STEPS_A_ROUND = 16, 20
-# A narrow encoder: in so short a run the preset's own gains under a point, and no fault could cost that much.
+# A narrow encoder: in so short a run the preset's gains under a point, so any defence would look good.
 SETTINGS = {
     "federation.sites": SITES,
     "federation.partition": "dirichlet",

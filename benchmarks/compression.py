@@ -13,7 +13,7 @@ from study import Row, described, saved
 from jepaflow.configs.loading import load_config
 from jepaflow.tasks.sharding.store import Store
 
-SEED = 1  # screening's thresholds were set on seed 0
+SEED = 1  # not one that screening's thresholds were set on
 
 
 def measure(compression: str) -> Row:

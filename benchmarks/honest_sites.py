@@ -15,7 +15,7 @@ from jepaflow.tasks.federation.attempts import site_request
 from jepaflow.tasks.federation.screening import screen
 from jepaflow.tasks.federation.site import train_locally
 
-# Screening's thresholds were set on seed 0.
+# Not the seeds that screening's thresholds were set on.
 RUNS = (("dirichlet", 1), ("by_class", 2))
 
 
