@@ -59,9 +59,9 @@ def _warn_of_other_hardware(folder: RunFolder) -> None:
 
     run = load_run(folder)
     then, now = run.environment, current_environment(run.config, run.sites_a_round)
-    if (then.processor, then.torch_build) != (now.processor, now.torch_build):
+    if (then.processor, then.torch_build, then.release) != (now.processor, now.torch_build, now.release):
         print(
-            f"The run began on {then.processor} with torch {then.torch_build}: it will go on here, but its weights "
-            "will not be bit for bit those of an unbroken run.",
+            f"The run began on {then.processor} with torch {then.torch_build} and jepaflow {then.release}. It will go "
+            "on here, but its weights may not be bit for bit those of an unbroken run.",
             file=sys.stderr,
         )

@@ -36,6 +36,7 @@ class RoundProgress:
     def __init__(self, run: Run, start: RoundRecord) -> None:
         self._run, self._start, self._began = run, start.round, time.monotonic()
         self._rounds = run.config.federation.rounds
+        self._rank: float | None = None
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (BarColumn(20), TextColumn("{task.description}", markup=False))
         self._bar = Progress(*columns, console=self._console, auto_refresh=False, redirect_stdout=False)
@@ -57,10 +58,11 @@ class RoundProgress:
     def show(self, record: RoundRecord) -> None:
         left = (time.monotonic() - self._began) / (record.round - self._start) * (self._rounds - record.round)
         rejected = sum(not entry.accepted for entry in record.entries)
+        self._rank = record.metrics.get("effective_rank", self._rank)  # a short round may not have measured it
         parts = [
             f"round {record.round}/{self._rounds}",
             f"loss {record.metrics['loss']:.4f}" if "loss" in record.metrics else "",
-            f"rank {record.metrics['effective_rank']:.1f}" if "effective_rank" in record.metrics else "",
+            "" if self._rank is None else f"rank {self._rank:.1f}",
             f"{rejected} rejected" if rejected else "",
             f"{duration(left)} left" if record.outcome == "applied" else record.outcome.replace("_", " "),
         ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from prefect.runtime import flow_run
+from prefect.utilities.urls import url_for
 
 from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import locked
@@ -36,7 +37,7 @@ def supervised(folder: RunFolder, workers: LocalWorkers, began: float) -> Iterat
     with _sole_owner(folder):
         run = load_run(folder)
         workers.limit(run.workers)
-        links = {"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": flow_run.ui_url or ""}
+        links = {"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": url_for("flow-run", flow_run.id) or ""}
         traces = SiteTraces(folder, [site.name for site in run.data.sites])
         live = LiveRun(folder, run, workers, Mirror(folder, links), traces)
         folder.summary.unlink(missing_ok=True)

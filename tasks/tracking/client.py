@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 LONGEST_KEY = 250
+# Without this tag, MLflow's UI opens an experiment on its pages for language models.
+TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def tracking_uri() -> str:
@@ -34,6 +36,7 @@ def mlflow_client() -> "MlflowClient":
 def _client(uri: str) -> "MlflowClient":
     turn_telemetry_off()
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     # MLflow's own default backs off for minutes; the mirror would rather try again a round later.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     from mlflow import MlflowClient
@@ -65,7 +68,9 @@ def experiment_id(name: str) -> str:
     with locked(workspace.lock("mlflow")):
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
-            return client.create_experiment(name, None if served else workspace.mlflow_artifacts.as_uri())
+            return client.create_experiment(
+                name, None if served else workspace.mlflow_artifacts.as_uri(), TRAINING_VIEW
+            )
     if experiment.lifecycle_stage != "active":
         raise InputError(f"tracking.experiment: {name!r} was deleted in MLflow. Restore it, or choose another name.")
     return experiment.experiment_id

@@ -1,5 +1,6 @@
 """The things besides config and data that decide a run's weights to the last bit."""
 
+import importlib.metadata
 import os
 import platform
 from pathlib import Path
@@ -17,6 +18,7 @@ class Environment(Value):
     threads: int
     processor: str
     torch_build: str
+    release: str
 
 
 def usable_cores() -> int:
@@ -37,6 +39,7 @@ def current_environment(config: Config, sites_a_round: int) -> Environment:
         threads=config.train.threads or _default_threads(sites_a_round),
         processor=torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
         torch_build=str(torch.__version__),
+        release=importlib.metadata.version("jepaflow"),
     )
 
 
