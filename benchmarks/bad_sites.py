@@ -11,6 +11,7 @@ from harness import train_in_process
 from study import Row, described, probe, saved
 
 from jepaflow.configs.loading import load_config
+from jepaflow.configs.model import ViewsConfig
 from jepaflow.configs.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepare import prepare_data
@@ -21,6 +22,7 @@ SITES, HONEST = 8, 6
 ROUNDS, STEPS_A_ROUND = 16, 20
 # A narrow encoder: in so short a run the preset's gains under a point, so any defence would look good.
 SETTINGS = {
+    "views": ViewsConfig().model_dump(),
     "federation.sites": SITES,
     "federation.partition": "dirichlet",
     "federation.rounds": ROUNDS,

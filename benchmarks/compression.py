@@ -11,13 +11,15 @@ from harness import train_in_process
 from study import Row, described, saved
 
 from jepaflow.configs.loading import load_config
+from jepaflow.configs.model import ViewsConfig
 from jepaflow.tasks.sharding.store import Store
 
 SEED = 1  # not one that screening's thresholds were set on
 
 
 def measure(compression: str) -> Row:
-    config = load_config("fashion-mnist", {"seed": SEED, "train.threads": 1, "federation.compression": compression})
+    settings = {"seed": SEED, "train.threads": 1, "views": ViewsConfig().model_dump()}
+    config = load_config("fashion-mnist", settings | {"federation.compression": compression})
     trained = train_in_process(config)
     # Every update of a run has the same size; this counts all of its files, with the parity and the manifest.
     update = str(trained.history[-1].entries[0].reply.update)

@@ -1,6 +1,6 @@
 """`kill -9` the coordinator at a random moment, resume, and compare with an unbroken run.
 
-python -m benchmarks.kills [KILLS]
+python benchmarks/kills.py [KILLS]
 """
 
 import os
@@ -11,9 +11,9 @@ import time
 
 import numpy as np
 import psutil
+from commands import JEPAFLOW, empty_workspace, settings
 
 import jepaflow
-from benchmarks.commands import JEPAFLOW, empty_workspace, settings
 from jepaflow.configs.workspace import RunFolder, Workspace, turn_telemetry_off
 from jepaflow.flows.runtime.prefect_server import prefect_server
 from jepaflow.tasks.federation.journal import read_journal

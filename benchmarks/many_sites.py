@@ -1,9 +1,9 @@
 """Time and memory of FedAvg rounds as sites are added, each site doing the same work.
 
-python -m benchmarks.many_sites
+python benchmarks/many_sites.py
 """
 
-from benchmarks.commands import empty_workspace, measure, settings
+from commands import empty_workspace, measure, settings
 
 ROUNDS = 3
 STEPS_A_ROUND = 2

@@ -1,6 +1,6 @@
 """The image presets, each as one whole command from an empty workspace.
 
-python -m benchmarks.presets [digits] [fashion-mnist] [eurosat] [ijepa]
+python benchmarks/presets.py [digits] [fashion-mnist] [eurosat] [ijepa]
 """
 
 import sys
@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from commands import Measured, empty_workspace, measure, settings
+from fashion_probe import probe_accuracies
 
 import jepaflow
-from benchmarks.commands import Measured, empty_workspace, measure, settings
-from benchmarks.fashion_probe import probe_accuracies
 from jepaflow.configs.workspace import Workspace
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.journal import read_journal

@@ -42,7 +42,9 @@ RESAMPLES = 1000
 
 
 def base_config() -> Config:
-    return load_config("fashion-mnist", {"federation.sites": 1, "federation.partition": "iid"})
+    return load_config(
+        "fashion-mnist", {"federation.sites": 1, "federation.partition": "iid", "views": ViewsConfig().model_dump()}
+    )
 
 
 def settings() -> Iterator[dict[str, object]]:
