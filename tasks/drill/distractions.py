@@ -9,7 +9,7 @@ from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.mistakes.scene import is_trained, weight_layers
 from jepaflow.tasks.training.optimizers import Optimizer
 
-# Those that are config alone. An EMA target that follows closely makes I-JEPA's loss rise as its features spread out.
+# Those that are config alone. An EMA target that follows closely can make I-JEPA's loss rise late in a run.
 DISTRACTIONS = {
     "none": {},
     "gradient_spike": {},

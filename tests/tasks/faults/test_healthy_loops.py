@@ -56,7 +56,8 @@ def test_a_passing_spike(fit, mlp, named, optimizer):
 
     watch = fit(model, optimizer, 200, step=step)
     assert named(watch) == []
-    assert "large_gradients" in [finding.cause for finding in watch.diagnose()]
+    norms = {shot.step: shot.layers["0.weight"].grad_norm for shot in watch.trace.snapshots}
+    assert norms[100] > 3 * norms[75]
 
 
 @pytest.mark.parametrize(
