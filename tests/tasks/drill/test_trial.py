@@ -66,7 +66,7 @@ def test_each_injected_fault_is_named_first(fault):
 
 @pytest.mark.slow
 def test_a_jepa_loss_that_rises_as_its_target_moves_on_is_healthy(fashion_mnist):
-    settings = {"model.ema": [0.98, 1.0], "train.final_lr_ratio": 0.0}
+    settings = {"model.ema": [0.98, 1.0], "train.final_lr_ratio": 0.0, "train.lr": 2e-3}
     case = Case(workload="ijepa", source="fashion-mnist", seed=387347476, settings=settings)
     trial, trace = run_trial(case)
     losses = [sum(point.loss for point in trace.points[start : start + 20]) for start in range(0, 200, 20)]
