@@ -18,7 +18,7 @@ SEED = 1  # not one that screening's thresholds were set on
 
 
 def measure(compression: str) -> Row:
-    settings = {"seed": SEED, "train.threads": 1, "views": ViewsConfig().model_dump()}
+    settings = {"seed": SEED, "train.threads": 1, "train.steps": 3600, "views": ViewsConfig().model_dump()}
     config = load_config("fashion-mnist", settings | {"federation.compression": compression})
     trained = train_in_process(config)
     # Every update of a run has the same size; this counts all of its files, with the parity and the manifest.

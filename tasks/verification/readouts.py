@@ -1,6 +1,5 @@
 """Simple models fitted on frozen features. Each maps (known features, their labels, new features) to predictions."""
 
-
 import numpy as np
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
