@@ -37,7 +37,7 @@ CLASSIFIERS = ("mlp", "cnn", "resnet")
 
 
 def config_of(case: Case) -> Config:
-    settings = _SHARED | {"data.source": case.source, "seed": case.seed} | WORKLOADS[case.workload]
+    settings: dict[str, Any] = {**_SHARED, "data.source": case.source, "seed": case.seed, **WORKLOADS[case.workload]}
     settings |= {"train.lr": SGD_LR} if case.sgd else {}
     settings |= case.settings
     return load_config("digits", settings | {"federation.rounds": max(1, settings["train.steps"] // ROUND_STEPS)})

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from jepaflow.configs.section import Value
@@ -121,11 +122,10 @@ def _finite(weights: Mapping[str, Tensor]) -> Check:
     return Check(name="finite_weights", result="fail" if bad else "pass", value=len(bad), threshold=0, reason=reason)
 
 
+@torch.no_grad()
 def _moved(encoder: nn.Module, start: nn.Module) -> Check:
     pairs = [(now, then) for now, then in zip(encoder.parameters(), start.parameters(), strict=True) if now.ndim > 1]
-    cosines = [
-        nn.functional.cosine_similarity(*(each.detach().flatten().double() for each in pair), 0) for pair in pairs
-    ]
+    cosines = [torch.cosine_similarity(now.flatten().double(), then.flatten().double(), 0) for now, then in pairs]
     turn = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / len(cosines)
     reason = f"The encoder's own weights turned by {turn:.2g} radians in training, and must by {LEAST_TURN}."
     result: Result = "pass" if turn >= LEAST_TURN else "fail"
