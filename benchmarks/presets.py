@@ -48,6 +48,8 @@ def digits() -> None:
 def on_fashion_test_images(preset: str) -> None:
     with empty_workspace():
         describe(Path(preset).stem, measured := measure(["run", preset]))
+        if not measured.summary["model_uri"]:
+            return
         folder = Workspace.current().find_run("last")
         run = load_run(folder)
         twin = candidate_of(folder, run, read_journal(folder)[0])

@@ -21,7 +21,7 @@ WARM_UP_STEPS = 2
 TIMED_STEPS = 10
 LONGEST_TIMING = 3.0
 # Measured with the presets on two cores: start-up, evaluation and registration; and what a round costs besides steps.
-FIXED_SECONDS = 40
+FIXED_SECONDS = 35
 ROUND_SECONDS = 0.5
 
 
