@@ -40,7 +40,9 @@ class ViewsConfig(Section):
 class ModelConfig(Section):
     objective: str = Field("lejepa", description="What is learned; see the algorithms page.")
     encoder: str = Field("convnet", description="`convnet`, `resnet18` or `vit`.")
-    init: Literal["scratch"] = Field("scratch", description="Where the weights start.")
+    init: str = Field(
+        "scratch", min_length=1, description="`scratch`, `champion`, a model URI, a safetensors file or `hf:ID`."
+    )
     width: int = Field(192, ge=8, description="The channels of the encoder's last layer (`resnet18` always has 512).")
     depth: PositiveInt = Field(4, description="The convnet's layers or the transformer's blocks.")
     norm: Literal["batch", "group"] = Field("batch", description="The convolutional encoders' normalisation.")

@@ -8,6 +8,8 @@ from jepaflow.configs.data import DataConfig
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.configs.model import ModelConfig, ViewsConfig
 from jepaflow.configs.rehearsal import Injection
+from jepaflow.configs.runner import RunnerConfig
+from jepaflow.configs.schedule import NotifyConfig, ScheduleConfig
 from jepaflow.configs.section import Section
 from jepaflow.configs.sharding import ShardingConfig
 from jepaflow.configs.spectral import SpectralConfig
@@ -40,7 +42,9 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     registry: RegistryConfig = RegistryConfig()
     inject: tuple[Injection, ...] = Field((), description="Faults to rehearse.")
-    schedule: None = Field(None, description="Reserved; must be null.")
+    schedule: ScheduleConfig | None = Field(None, description="When `jepaflow up` starts this config.")
+    notify: NotifyConfig = NotifyConfig()
+    runner: RunnerConfig = RunnerConfig()
 
     @property
     def experiment(self) -> str:

@@ -23,4 +23,5 @@ class TrainConfig(Section):
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="`auto` is mixed bfloat16 where the device computes in it."
     )
+    ranks: PositiveInt = Field(1, description="Processes or GPUs that share each of a site's batches.")
     threads: PositiveInt | None = Field(None, description="Threads a site; by default the cores are shared out.")

@@ -6,7 +6,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 TOP = ["jepaflow", "flows", "tasks", "models", "configs"]
-STAGES = ["tracking", "drill", "verification", "federation", "training", "spectral", "faults", "sharding", "data"]
+STAGES = [
+    *("housekeeping", "tracking", "sweep", "check", "workloads", "remote", "drill", "verification", "federation"),
+    *("submissions", "training", "spectral", "faults", "sharding", "data"),
+]
 SOURCES = [path.relative_to(ROOT) for folder in TOP for path in (ROOT / folder).rglob("*.py")]
 
 

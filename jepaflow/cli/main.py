@@ -19,12 +19,20 @@ COMMANDS = {
     "runs": ("jepaflow.cli.runs:runs", "List recent runs."),
     "config": ("jepaflow.cli.run:config", "Check a config, and print it in full."),
     "embed": ("jepaflow.cli.embed:embed", "Embed images or recordings with a registered model."),
+    "predict": ("jepaflow.cli.predict:predict", "Label images or recordings with a registered model."),
+    "export": ("jepaflow.cli.export:export", "Write a registered model as ONNX or safetensors."),
     "evaluate": ("jepaflow.cli.evaluate:evaluate", "Measure a registered model on some data."),
+    "promote": ("jepaflow.cli.promote:promote", "Make a model version the champion."),
+    "rollback": ("jepaflow.cli.rollback:rollback", "Give the champion alias back to the version before."),
+    "gc": ("jepaflow.cli.gc:gc", "Remove old runs that nothing needs."),
     "audit": ("jepaflow.cli.audit:audit", "Check what went into a run's weights."),
     "diagnose": ("jepaflow.cli.diagnose:diagnose", "Name what went wrong in a run, or in a watched loop."),
     "drill": ("jepaflow.cli.drill:drill", "Inject faults, and measure how often the diagnosis is right."),
+    "check": ("jepaflow.cli.check:check", "Try optimizers on workloads for a step or so."),
+    "sweep": ("jepaflow.cli.sweep:sweep", "Train over a grid or a search space, and compare."),
     "shards": ("jepaflow.cli.shards:app", "Split, verify, repair and join safetensors files."),
-    "up": ("jepaflow.cli.up:up", "Serve the MLflow and Prefect UIs."),
+    "up": ("jepaflow.cli.up:up", "Serve the MLflow and Prefect UIs, and the files' schedules."),
+    "site": ("jepaflow.cli.site:app", "Keep one site's data at home, for a remote coordinator."),
 }
 
 app = App(
