@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
+from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.tasks.federation.placement import Reply, SiteFailure
 
@@ -69,7 +70,7 @@ class LocalWorkers:
     def limit(self, workers: int) -> None:
         self._seats = threading.Semaphore(workers)
 
-    def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None) -> Reply:
+    def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None, site: str = "") -> Reply:
         with self._seats:
             return self._call(job, request, reply, deadline)
 
@@ -146,6 +147,10 @@ class LocalWorkers:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._nursery.pid, signal.SIGKILL)
         self._nursery.wait()
+
+
+def local_placement(config: Config) -> LocalWorkers:
+    return LocalWorkers()
 
 
 _started: contextvars.ContextVar[LocalWorkers | None] = contextvars.ContextVar("site_workers", default=None)

@@ -16,5 +16,14 @@ class SiteFailure(Exception):
 
 
 class Placement(Protocol):
-    def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None) -> Reply:
-        """Run a job at a site, and stop it if it passes `deadline` seconds or, without one, shows no sign of life."""
+    def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None, site: str = "") -> Reply:
+        """Run a job at the named site. Stop it if it passes `deadline` seconds or, without one, shows no sign of life.
+
+        Many threads call this at once.
+        """
+
+    def limit(self, workers: int) -> None:
+        """How many jobs the coordinator's own machine can take at once."""
+
+    def close(self) -> None:
+        """Stop all work. Closing twice is harmless."""
