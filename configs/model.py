@@ -1,6 +1,6 @@
 """Config: the views, the encoder and the objective."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
@@ -39,9 +39,12 @@ class ViewsConfig(Section):
 
 class ModelConfig(Section):
     objective: str = Field("lejepa", description="What is learned; see the algorithms page.")
-    encoder: str = Field("convnet", description="`convnet`, `resnet18` or `vit`.")
+    encoder: str = Field("convnet", description="`convnet`, `resnet18`, `vit` or `module:attribute`.")
     init: str = Field(
         "scratch", min_length=1, description="`scratch`, `champion`, a model URI, a safetensors file or `hf:ID`."
+    )
+    architecture: dict[str, Any] | None = Field(
+        None, description="A Hugging Face network's description. `init: hf:ID` fills it in, and sets `encoder: hf`."
     )
     width: int = Field(192, ge=8, description="The channels of the encoder's last layer (`resnet18` always has 512).")
     depth: PositiveInt = Field(4, description="The convnet's layers or the transformer's blocks.")

@@ -7,6 +7,7 @@ from jepaflow.models.inputs import InputSpec
 
 ENCODERS = {
     "convnet": "jepaflow.models.encoders.convnet:ConvNet",
+    "hf": "jepaflow.models.encoders.hugging_face:HuggingFace",
     "resnet18": "jepaflow.models.encoders.resnet:ResNet18",
     "vit": "jepaflow.models.encoders.vit:VisionTransformer",
 }
