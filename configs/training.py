@@ -11,9 +11,17 @@ class TrainConfig(Section):
     steps: PositiveInt = Field(3000, description="Optimizer steps, counted over all sites.")
     epochs: PositiveFloat | None = Field(None, description="Passes over all sites' samples; replaces `steps` if set.")
     batch_size: int = Field(64, ge=2, description="Samples in a step, at one site.")
-    optimizer: str = Field("adamw", description="`adamw`.")
+    optimizer: str = Field(
+        "adamw",
+        description="`adamw`, `nadamw`, `nesterov`, `muon`, `schedule_free_adamw`, or a submission's `.py` file.",
+    )
+    hyperparameters: dict[str, bool | int | float | str | None] = Field(
+        {}, description="What a submission is handed as `hyperparameters`."
+    )
     lr: float = Field(2e-3, ge=0, description="The peak learning rate.")
-    weight_decay: float = Field(0.05, ge=0, description="Decoupled decay, on matrices and kernels only.")
+    weight_decay: float = Field(0.05, ge=0, description="On matrices and kernels only; decoupled, but for `nesterov`.")
+    momentum: float | None = Field(None, gt=0, lt=1, description="Adam's β₁; by default 0.9, and 0.95 for `muon`.")
+    beta2: float = Field(0.999, ge=0, lt=1, description="Adam's β₂.")
     warmup: float = Field(0.05, ge=0, le=1, description="The share of the run over which the learning rate rises.")
     final_lr_ratio: float = Field(0.01, ge=0, le=1, description="Where the cosine decay ends, as a share of `lr`.")
     clip: PositiveFloat | None = Field(3.0, description="The largest gradient norm; null for no clipping.")

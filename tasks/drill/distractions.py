@@ -1,13 +1,12 @@
 """What healthy runs do that looks like a fault."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.mistakes.scene import is_trained, weight_layers
-from jepaflow.tasks.training.optimizers import Optimizer
+from jepaflow.tasks.training.optimizers import Optimizer, Turn
 
 # Those that are config alone. An EMA target that follows closely can make I-JEPA's loss rise late in a run.
 DISTRACTIONS = {
@@ -34,12 +33,12 @@ def prepare_network(distraction: str, objective: Objective) -> None:
 class _Accumulating(Optimizer):
     calls = 0
 
-    def step(self, backward: Callable[[], Outcome], lr: float) -> Outcome:
+    def step(self, turn: Turn) -> Outcome:
         self.calls += 1
-        outcome = backward()
+        outcome = turn.backward()
         if self.calls % ACCUMULATED == 0:
             for group in self.inner.param_groups:
-                group["lr"] = lr
+                group["lr"] = turn.lr
             for parameter in self.parameters.values():
                 if parameter.grad is not None:
                     parameter.grad /= ACCUMULATED

@@ -4,11 +4,16 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Generator
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective, Outcome, Precision
-from jepaflow.tasks.training.optimizers import Optimizer
+from jepaflow.tasks.training.optimizers import Optimizer, Turn
+
+# With 8 batches of 64, a mean is measured to 4% of its standard deviation; a running mean does little better.
+STATISTICS_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,29 @@ def train(training: Training, steps: range) -> Iterator[Step]:
     objective = training.objective.train()
     for number in steps:
         batch, lr = training.batch(number), training.learning_rate(number)
-        outcome = training.optimizer.step(functools.partial(_backward, training, batch), lr)
+        outcome = training.optimizer.step(Turn(number, batch, lr, functools.partial(_backward, training, batch)))
         yield Step(number, batch, outcome, lr, objective.after_step(number, training.total_steps))
+
+
+def prepare_for_evaluation(training: Training, steps_taken: int) -> None:
+    """Call before the weights are scored or stored. Training can go on from there."""
+    if training.optimizer.to_evaluation_weights():
+        _measure_batchnorm(training, range(max(0, steps_taken - STATISTICS_BATCHES), steps_taken))
+
+
+@torch.no_grad()
+def _measure_batchnorm(training: Training, steps: range) -> None:
+    """The running statistics were gathered under other weights: take them again, on the last batches."""
+    modules = training.objective.train().modules()
+    momenta = {norm: norm.momentum for norm in modules if isinstance(norm, _BatchNorm) and norm.training}
+    generator = Generator().manual_seed(steps.stop)
+    for count, number in enumerate(steps if momenta else (), start=1):
+        for norm in momenta:
+            norm.momentum = 1 / count
+        with training.precision():
+            training.objective(training.batch(number), generator)
+    for norm, momentum in momenta.items():
+        norm.momentum = momentum
 
 
 def _backward(training: Training, batch: Batch) -> Outcome:

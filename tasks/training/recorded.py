@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,7 +17,7 @@ from jepaflow.tasks.faults.trace import Coverage, Trace
 from jepaflow.tasks.training import loop
 from jepaflow.tasks.training.held_out import check_split, validate, validation_due
 from jepaflow.tasks.training.loop import Step, Training
-from jepaflow.tasks.training.optimizers import Optimizer
+from jepaflow.tasks.training.optimizers import Optimizer, Turn
 from jepaflow.tasks.training.rehearsal import rehearse
 from jepaflow.tasks.training.source import SampleSource
 
@@ -41,14 +41,17 @@ class _BeforeClipping(Optimizer):
     def __init__(self, optimizer: Optimizer, recorder: Recorder) -> None:
         self._optimizer, self._recorder = optimizer, recorder
 
-    def step(self, backward: Callable[[], Outcome], lr: float) -> Outcome:
+    def step(self, turn: Turn) -> Outcome:
         def observed() -> Outcome:
-            outcome = backward()
+            outcome = turn.backward()
             self._recorder.read_gradients()
             return outcome
 
-        self._recorder.lr = lr
-        return self._optimizer.step(observed, lr)
+        self._recorder.lr = turn.lr
+        return self._optimizer.step(replace(turn, backward=observed))
+
+    def to_evaluation_weights(self) -> bool:
+        return self._optimizer.to_evaluation_weights()
 
 
 def train_recorded(
@@ -59,7 +62,10 @@ def train_recorded(
     train: SampleSource,
     holdout: SampleSource,
 ) -> Recorded:
-    """Take the steps, suffering `faults`. The round ends early at an exception, or at a loss that is not finite."""
+    """Take the steps, suffering `faults`, and end at the evaluation weights.
+
+    The round ends early at an exception, or at a loss that is not finite.
+    """
     schedule, objective = training.learning_rate, training.objective
     training = rehearse(training, faults, config, train, holdout)
     recorder = Recorder(objective, training.optimizer.inner, steps.start, _followers(objective))
@@ -77,6 +83,7 @@ def train_recorded(
                 recorder.validation(validate(training, holdout, step.batch))
             if step.number + 1 in steps:
                 recorder.begin()
+        loop.prepare_for_evaluation(training, steps.stop)
     except Exception as raised:
         error = recorder.crashed(raised)
     finally:

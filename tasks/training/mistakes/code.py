@@ -1,7 +1,6 @@
 """Bugs in the training code. The buggy code really runs."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -9,14 +8,14 @@ from torch import Tensor, nn
 from jepaflow.models.objectives.base import Outcome
 from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.mistakes.scene import Scene, weight_layers
-from jepaflow.tasks.training.optimizers import Optimizer
+from jepaflow.tasks.training.optimizers import Optimizer, Turn
 
 
 class _WithoutZeroGrad(Optimizer):
-    def step(self, backward: Callable[[], Outcome], lr: float) -> Outcome:
+    def step(self, turn: Turn) -> Outcome:
         for group in self.inner.param_groups:
-            group["lr"] = lr
-        outcome = backward()
+            group["lr"] = turn.lr
+        outcome = turn.backward()
         if self.clip is not None:
             nn.utils.clip_grad_norm_(self.parameters.values(), self.clip)
         self.inner.step()
@@ -24,9 +23,9 @@ class _WithoutZeroGrad(Optimizer):
 
 
 class _WithoutStep(Optimizer):
-    def step(self, backward: Callable[[], Outcome], lr: float) -> Outcome:
+    def step(self, turn: Turn) -> Outcome:
         self.inner.zero_grad()
-        return backward()
+        return turn.backward()
 
 
 def _stepped_by(kind: type[Optimizer], training: Training) -> Training:
