@@ -1,14 +1,25 @@
 """Config: the sites, their rounds, and how their updates become one model."""
 
 import math
+import re
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from jepaflow.configs.data import SourceConfig
 from jepaflow.configs.section import Section
 
 MAX_SITES = 10_000
+KEY_PREFIX = "ed25519-"
+
+
+def _public_key(text: str) -> str:
+    if not re.fullmatch(KEY_PREFIX + "[0-9a-f]{64}", text):
+        raise ValueError(f"a public key is {KEY_PREFIX} and 64 hexadecimal digits. Copy it whole")
+    return text
+
+
+PublicKey = Annotated[str, AfterValidator(_public_key)]
 
 
 class ScreeningConfig(Section):
@@ -16,10 +27,25 @@ class ScreeningConfig(Section):
     reference_samples: int = Field(256, ge=0, description="Training samples that the coordinator tries updates on.")
 
 
+class SiteConfig(SourceConfig):
+    """A named site. A remote one has only its `key`: the rest is in its own config."""
+
+    key: PublicKey | None = Field(None, description="With `runner: remote`: the public key that `site init` printed.")
+    node: str | None = Field(
+        None,
+        min_length=1,
+        description="With `runner: ray`: the node that holds the site's data, by host name, address or `site` label. "
+        "The coordinator never reads its `source`.",
+    )
+    gpus: float | None = Field(
+        None, ge=0, description="With `runner: ray`: this site's GPUs; by default `runner.gpus`."
+    )
+
+
 class FederationConfig(Section):
     sites: (
         Annotated[int, Field(ge=1, le=MAX_SITES)]
-        | Annotated[dict[str, SourceConfig], Field(min_length=1, max_length=MAX_SITES)]
+        | Annotated[dict[str, SiteConfig], Field(min_length=1, max_length=MAX_SITES)]
     ) = Field(1, description="How many sites to simulate, or named sites with their own `source`, `labels`, `group`.")
     partition: Literal["iid", "dirichlet", "by_class"] = Field("iid", description="How simulated sites share the data.")
     alpha: PositiveFloat = Field(0.5, description="The Dirichlet concentration: smaller is more skewed.")
@@ -45,6 +71,10 @@ class FederationConfig(Section):
     @property
     def site_count(self) -> int:
         return self.sites if isinstance(self.sites, int) else len(self.sites)
+
+    @property
+    def named(self) -> dict[str, SiteConfig]:
+        return self.sites if isinstance(self.sites, dict) else {}
 
     def drawn(self, sites: int) -> int:
         """How many of so many sites train in each round."""

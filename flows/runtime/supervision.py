@@ -13,7 +13,7 @@ from prefect.utilities.urls import url_for
 from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import locked
 from jepaflow.configs.workspace import RunFolder
-from jepaflow.flows.runtime.workers import LocalWorkers
+from jepaflow.tasks.federation.placement import Placement
 from jepaflow.tasks.federation.run import Run, load_run
 from jepaflow.tasks.federation.task import fault_report
 from jepaflow.tasks.federation.traces import SiteTraces
@@ -26,13 +26,13 @@ from jepaflow.tasks.tracking.task import report
 class LiveRun:
     folder: RunFolder
     run: Run
-    workers: LocalWorkers
+    workers: Placement
     mirror: Mirror
     traces: SiteTraces
 
 
 @contextlib.contextmanager
-def supervised(folder: RunFolder, workers: LocalWorkers, began: float) -> Iterator[LiveRun]:
+def supervised(folder: RunFolder, workers: Placement, began: float) -> Iterator[LiveRun]:
     """An exception leaves with the run's folder attached, as `run_folder`."""
     with _sole_owner(folder):
         run = load_run(folder)

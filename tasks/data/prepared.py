@@ -26,12 +26,16 @@ class Target(Value):
 
 
 class SiteData(Value):
-    """`labelled` is every sample that has a label: from `train`, from `holdout` or from a second folder."""
+    """`labelled` is every sample that has a label: from `train`, from `holdout` or from a second folder.
+
+    The site gives no sum over fewer samples than `fewest`.
+    """
 
     name: str
     train: Selection
     holdout: Selection
     labelled: Selection
+    fewest: int = 1
 
 
 class HoldoutRule(Value):
@@ -54,7 +58,8 @@ class RecordReport(Value):
 class PreparedData(Value):
     """`reference` holds training samples for the coordinator, where it has any. `notes` say what was picked.
 
-    `dropped` holds a few windows that were not kept, for the report to show.
+    `dropped` holds a few windows that were not kept, for the report to show. Data that is not `readable` stays at
+    its sites: their selections mean something only there, and only a site's jobs may open them.
     """
 
     format: int = 1
@@ -68,3 +73,4 @@ class PreparedData(Value):
     notes: tuple[str, ...]
     records: tuple[RecordReport, ...] = ()
     dropped: Selection | None = None
+    readable: bool = True

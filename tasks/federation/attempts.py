@@ -60,11 +60,12 @@ def round_requests(
     )
 
 
-def ask_site(placement: Placement, request: SiteRequest, config: FederationConfig) -> SiteReply:
+def ask_site(placement: Placement, request: SiteRequest, config: FederationConfig, site: str = "") -> SiteReply:
     """A retry computes the same update, since the attempt's number seeds nothing."""
     for attempt in range(1, config.retries + 2):
         try:
-            return placement.call("train", request.model_copy(update={"attempt": attempt}), SiteReply, config.deadline)
+            numbered = request.model_copy(update={"attempt": attempt})
+            return placement.call("train", numbered, SiteReply, config.deadline, site)
         except SiteFailure as failure:
             verdict = Verdict(reason=failure.reason, evidence=f"{failure.evidence} (attempt {attempt})")
     return SiteReply(site=request.site, attempt=attempt, failure=verdict)

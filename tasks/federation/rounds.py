@@ -29,7 +29,8 @@ def open_journal(folder: RunFolder, run: Run) -> RoundRecord:
         for site in run.active:
             folder.trace(site, len(history)).unlink(missing_ok=True)
         return history[-1]
-    result = store.put(run.untrained().weights(), run.config.sharding)
+    start = run.starting_point
+    result = start.weights if start else store.put(run.untrained().weights(), run.config.sharding)
     weights_hash = store.manifest(result).weights_hash
     return commit(
         folder,

@@ -16,6 +16,7 @@ from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.federation.aggregators.registry import AGGREGATORS
 from jepaflow.tasks.federation.rehearsal import SITE_FAULTS
+from jepaflow.tasks.federation.starting_point import StartingPoint
 from jepaflow.tasks.training.environment import Environment, current_environment, sites_at_once
 from jepaflow.tasks.training.optimizers import OPTIMIZERS
 from jepaflow.tasks.training.order import SampleOrder
@@ -33,6 +34,7 @@ class Run(Value):
     active: tuple[int, ...]
     local_steps: int
     parameters: int
+    starting_point: StartingPoint | None = None
 
     @property
     def sites_a_round(self) -> int:

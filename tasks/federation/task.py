@@ -26,7 +26,8 @@ def shard_weights(folder: RunFolder) -> RoundRecord:
 
 @task(name="train-site", task_run_name="train-site-{request.site}-round-{request.round}", cache_policy=NO_CACHE)
 def train_site(folder: RunFolder, request: SiteRequest, placement: Placement) -> SiteReply:
-    return ask_site(placement, request, load_run(folder).config.federation)
+    run = load_run(folder)
+    return ask_site(placement, request, run.config.federation, run.data.sites[request.site].name)
 
 
 @task(name="screen-updates", cache_policy=NO_CACHE)

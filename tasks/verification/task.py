@@ -21,7 +21,7 @@ from jepaflow.tasks.verification.site import EvaluationRequest, Sums
 @task(name="evaluate-site", cache_policy=NO_CACHE, retries=1)
 def evaluate_site(request: EvaluationRequest, placement: Placement) -> Sums:
     try:
-        return placement.call("evaluate", request, Sums, None)
+        return placement.call("evaluate", request, Sums, None, request.site.name)
     except SiteFailure as failure:
         raise RuntimeError(f"{request.site.name} could not evaluate: {failure}") from None
 
