@@ -2,9 +2,12 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from jepaflow.configs.section import Section
+
+# The keys that only one kind has.
+OWN_KEYS = {"ray": ("address", "gpus"), "remote": ("store",)}
 
 
 class RunnerConfig(Section):
@@ -15,19 +18,26 @@ class RunnerConfig(Section):
         None, min_length=1, description="The Ray cluster: `HOST:PORT` or `auto`. By default one is started on loopback."
     )
     gpus: float = Field(0.0, ge=0, description="GPUs that Ray reserves for each site or trial; may be a fraction.")
+    store: str | None = Field(
+        None, min_length=1, description="Remote sites: the bucket shared with them, such as `s3://bucket/study`."
+    )
+    patience: PositiveFloat = Field(
+        120.0, description="Remote sites: seconds without a sign of life after which one counts as down."
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _from_a_word(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            return {"kind": given}
+        if not isinstance(given, dict):
+            return {"kind": given} if isinstance(given, str) else given
         # `--set runner.address=…` replaces the word `ray` with a mapping, and still means Ray.
-        if isinstance(given, dict) and (given.get("address") or given.get("gpus")):
-            return {"kind": "ray"} | given
-        return given
+        implied = [kind for kind, keys in OWN_KEYS.items() if any(given.get(key) for key in keys)]
+        return {"kind": implied[0]} | given if implied else given
 
     @model_validator(mode="after")
-    def _ray_keys_need_ray(self) -> Self:
-        if self.kind != "ray" and (self.address or self.gpus):
-            raise ValueError(f"`address` and `gpus` are Ray's, but `kind` is {self.kind}. Set runner.kind to ray")
+    def _keys_fit_the_kind(self) -> Self:
+        for kind, keys in OWN_KEYS.items():
+            for key in keys:
+                if getattr(self, key) and self.kind != kind:
+                    raise ValueError(f"`{key}` is not for a {self.kind} runner. Remove it, or set runner.kind={kind}")
         return self
