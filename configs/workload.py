@@ -1,0 +1,16 @@
+"""Config: what makes a config a workload, for `jepaflow check` and `jepaflow sweep`."""
+
+from pydantic import Field
+
+from jepaflow.configs.section import Section
+
+
+class WorkloadConfig(Section):
+    target: float | None = Field(None, description="The validation score to reach within `train.steps`.")
+    network: str | None = Field(
+        None,
+        pattern=r"^(mlp|cnn|.+\.py)$",
+        description="Train a classifier, not `model.objective`: `mlp`, `cnn`, or a `.py` file with `build_network`.",
+    )
+    dropout: float | None = Field(None, ge=0, lt=1, description="A classifier's dropout rate; by default its own.")
+    label_smoothing: float = Field(0.0, ge=0, lt=1, description="A classifier's, under a built-in optimizer.")
