@@ -6,6 +6,7 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from jepaflow.configs.section import Section
 
+LABEL_WORDS = ("auto", "folders", "none")
 MAX_IMAGE_SIZE = 4096
 MAX_CHANNELS = 512
 MAX_WINDOW_SAMPLES = 1_000_000
@@ -97,3 +98,6 @@ class DataConfig(SourceConfig):
     holdout: float = Field(0.1, gt=0, lt=1, description="The share of groups that is never trained on.")
     subset_frac: float = Field(1.0, gt=0, le=1, description="Train on this seeded share of the training samples.")
     on_unreadable: Literal["error", "skip"] = Field("error", description="What a file that cannot be read does.")
+    settle_seconds: float = Field(
+        10.0, ge=0, le=600, description="Scheduled and `--if-changed` runs take only files that stay unchanged so long."
+    )

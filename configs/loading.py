@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from jepaflow.configs.anchoring import anchor_paths
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.explain import explain
 from jepaflow.configs.names import suggestion
@@ -15,8 +16,6 @@ from jepaflow.configs.yaml_reader import dump_yaml, parse_yaml, read_yaml
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 DEFAULT_PRESET = "digits"
-BUILT_IN_SOURCES = ("digits", "fashion-mnist")
-LABEL_WORDS = ("auto", "folders", "none")
 
 Tree = dict[str, Any]
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -110,23 +109,6 @@ def _plain(value: Any) -> Any:
 
 
 def _anchor(tree: Tree, folder: Path) -> Tree:
-    """Make the paths in a tree absolute, and drop sections whose keys were all commented out."""
-
-    def absolute(value: Any, words: tuple[str, ...] = ()) -> Any:
-        if isinstance(value, list):
-            return [absolute(item, words) for item in value]
-        if isinstance(value, dict):
-            return value | {"path": absolute(value["path"])} if "path" in value else value
-        is_path = isinstance(value, str) and value and value not in words
-        return os.path.normpath(folder / os.path.expanduser(value)) if is_path else value  # noqa: PTH111
-
-    federation = tree.get("federation")
-    sites = federation.get("sites") if isinstance(federation, dict) else None
-    for body in [tree.get("data"), *(sites.values() if isinstance(sites, dict) else ())]:
-        if isinstance(body, dict):
-            for key, words in (("source", BUILT_IN_SOURCES), ("labels", LABEL_WORDS)):
-                if key in body:
-                    body[key] = absolute(body[key], words)
-            if isinstance(body.get("group"), dict):
-                body["group"] = absolute(body["group"])
+    """With absolute paths, and without the sections whose keys were all commented out."""
+    anchor_paths(tree, folder)
     return {key: value for key, value in tree.items() if value is not None or key not in Config.model_fields}

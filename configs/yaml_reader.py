@@ -47,6 +47,8 @@ def read_yaml(path: Path) -> Any:
         text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")
+    if text.lstrip().startswith(("{", "[")):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, which PyYAML refuses
     return parse_yaml(text, str(path))
 
 

@@ -11,16 +11,14 @@ from jepaflow.configs.errors import InputError
 from jepaflow.tasks.data.file_labels import folder_labels, stored_labels
 from jepaflow.tasks.data.found import Found
 from jepaflow.tasks.data.groups import Groups, groups_of
+from jepaflow.tasks.data.label_files import LABELS_NAME, TABLE_SUFFIXES, labels_of
 from jepaflow.tasks.data.listing import File, suffix_of
 from jepaflow.tasks.data.matching import match_rows, names_found
 from jepaflow.tasks.data.modality import Modality
-from jepaflow.tasks.data.sources import labels_of
 from jepaflow.tasks.data.table_labels import table_labels
 from jepaflow.tasks.data.targets import Column
 from jepaflow.tasks.data.wording import listed
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
-LABELS_NAME = re.compile(r"label", re.IGNORECASE)
 SUBJECTS_NAME = re.compile(r"subject|patient|group", re.IGNORECASE)
 MAX_TABLES_TRIED = 8  # among more than this, none is the obvious one
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from jepaflow.configs.data import DataConfig
 from jepaflow.tasks.data.annotations import Annotations, annotate
+from jepaflow.tasks.data.arrivals import arrival_notes
 from jepaflow.tasks.data.dataset import Dataset, Description, write_dataset
 from jepaflow.tasks.data.duplicates import without_duplicates
 from jepaflow.tasks.data.found import Found
@@ -22,14 +23,14 @@ from jepaflow.tasks.data.wording import counted
 
 def assemble(
     source: RawSource, modality: Modality, layout: Layout, config: DataConfig, cache: Path
-) -> tuple[Dataset, str]:
-    """The prepared folder, and a note on how much of it the cache already had."""
-    surveyed, timed = source.files + source.labelled_only, layout.spec.rate is not None
-    decoding = decode_files(surveyed, modality, layout, cache / "packs")
-    unreadable = source.unreadable | decoding.unreadable
+) -> tuple[Dataset, list[str]]:
+    """The prepared folder, and notes on what was left for next time and what the cache already had."""
+    decoding = decode_files(source.files + source.labelled_only, modality, layout, cache / "packs")
+    source = source.after_failures(decoding.unreadable, modality)
+    unreadable, timed = source.unreadable, layout.spec.rate is not None
     if unreadable and config.on_unreadable == "error":
         raise unreadable_error(unreadable, modality)
-    decoded = {item.file: decoding.by_digest[item.digest] for item in surveyed if item.file not in unreadable}
+    decoded = {item.file: decoding.by_digest[item.digest] for item in source.files + source.labelled_only}
     if not any(result.kept for result in decoded.values()):
         if timed:
             raise no_usable_record(paths_of(source.config), record_reports(decoded, unreadable))
@@ -56,7 +57,10 @@ def assemble(
     folder = cache / "prepared" / name_of(description.model_dump_json(), table, found.names)
     reused = len(decoding.by_digest) - decoding.fresh
     note = f"Cache: {counted(decoding.fresh, 'file')} decoded, {reused:,} reused ({folder})"
-    return write_dataset(folder, description, table, found.names, list(packs)), note
+    return write_dataset(folder, description, table, found.names, list(packs)), [
+        *arrival_notes(source.unfinished),
+        note,
+    ]
 
 
 def _found(
@@ -85,6 +89,7 @@ def _found(
         start_seconds=index["start_seconds"] if rate else None,
         window_seconds=layout.spec.size[0] / rate if rate else 0.0,
         others=others,
+        unfinished=source.unfinished_paths,
     )
 
 

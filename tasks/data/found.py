@@ -9,7 +9,7 @@ import numpy as np
 from jepaflow.configs.data import TableConfig
 from jepaflow.tasks.data.listing import File
 from jepaflow.tasks.data.matching import Names
-from jepaflow.tasks.data.tables import Table, read_table, read_tables
+from jepaflow.tasks.data.tables import Table, is_pattern, read_table, read_tables
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Found:
     """`counts` is each file's number of samples. The other arrays have a value a sample, file by file.
 
     `names` are the distinct names, and `name_of` each sample's place among them: a record's windows share one.
-    `others` are the source's files that hold no samples.
+    `others` are the source's files that hold no samples, and `unfinished` those that are still being written.
     """
 
     files: list[File]
@@ -29,6 +29,7 @@ class Found:
     start_seconds: np.ndarray | None
     window_seconds: float
     others: list[File]
+    unfinished: frozenset[Path] = frozenset()
 
     @cached_property
     def index(self) -> Names:
@@ -40,6 +41,6 @@ class Found:
         return "image" if self.start_seconds is None else "record"
 
     def table(self, config: TableConfig) -> Table:
-        if "*" in config.path and not Path(config.path).exists():
-            return read_tables(config.path, config.header)
+        if is_pattern(config.path):
+            return read_tables(config.path, config.header, self.unfinished)
         return read_table(Path(config.path), config.header, self.index.__contains__)

@@ -1,6 +1,7 @@
 """The files under a path, without the clutter that operating systems leave."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from jepaflow.configs.errors import InputError
 CLUTTER = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
 )
+# `.a.png.Xy12Zq` becomes `a.png`. Other hidden files are clutter, but this one is worth a note.
+RSYNC_NAME = re.compile(r"\.[^._].*\.\w{2,4}\.[A-Za-z0-9]{6}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +53,8 @@ def _walk(folder: Path, folders: tuple[str, ...], prefix: str, above: frozenset[
     except OSError as error:
         raise InputError(f"{folder}: cannot be listed ({error.strerror}).") from error
     for entry in entries:
-        if entry.name.startswith((".", "~$")) or entry.name.lower() in CLUTTER:
+        hidden = entry.name.startswith((".", "~$")) and not (RSYNC_NAME.fullmatch(entry.name) and entry.is_file())
+        if hidden or entry.name.lower() in CLUTTER:
             continue
         name, path = as_text(entry.name), folder / entry.name
         if entry.is_dir():

@@ -28,12 +28,20 @@ DROPPED_EXAMPLES = 2  # for each reason
 
 
 def prepare_data(
-    config: Config, cache: Path, *, spec: InputSpec | None = None, rule: HoldoutRule | None = None
+    config: Config,
+    cache: Path,
+    *,
+    spec: InputSpec | None = None,
+    rule: HoldoutRule | None = None,
+    unattended: bool = False,
 ) -> PreparedData:
-    """With `spec` and `rule`, those of a stored model, the samples are sized, normalised and split as its were."""
+    """With `spec` and `rule`, those of a stored model, the samples are sized, normalised and split as its were.
+
+    An `unattended` run leaves files that are still being written for next time, and may raise StillArriving.
+    """
     cache, training = cache.absolute() / f"v{FORMAT}", spec is None
     modality = modality_of(spec.kind if spec else config.data.kind, config.data)
-    datasets, notes = _datasets(_sources(config), config.data, modality, spec, cache)
+    datasets, notes = _datasets(_sources(config), config.data, modality, spec, cache, unattended)
     owners = [name for name in datasets if name != COORDINATOR] or [COORDINATOR]
     descriptions = [datasets[name].description for name in owners]
     key = min((one.grouping for one in descriptions), key=lambda text: (not text.startswith(GROUP_PREFIX), text))
@@ -91,16 +99,24 @@ def _sources(config: Config) -> dict[str, SourceConfig]:
 
 
 def _datasets(
-    sources: dict[str, SourceConfig], config: DataConfig, modality: Modality, spec: InputSpec | None, cache: Path
+    sources: dict[str, SourceConfig],
+    config: DataConfig,
+    modality: Modality,
+    spec: InputSpec | None,
+    cache: Path,
+    unattended: bool,
 ) -> tuple[dict[str, Dataset], list[str]]:
     """Every source's prepared folder, all with samples of one shape, and notes. The first note is that shape."""
     pointers = {name: pointer_of(source, config, spec, cache) for name, source in sources.items()}
-    ready = {}
+    ready: dict[str, tuple[Dataset, list[str]]] = {}
     for name, source in sources.items():
         pointer = pointers[name] if pointers[name].exists() else pointer_of(source, config, None, cache)
         if found := already_prepared(source, pointer, cache):
-            ready[name] = found
-    raw = {name: survey_source(source, modality, cache) for name, source in sources.items() if name not in ready}
+            ready[name] = found[0], [found[1]]
+    settle = config.settle_seconds if unattended else None
+    raw = {
+        name: survey_source(source, modality, cache, settle) for name, source in sources.items() if name not in ready
+    }
     headers = [item.header for source in raw.values() for item in source.files]
     if raw and not headers:
         unreadable = {file: why for source in raw.values() for file, why in source.unreadable.items()}
@@ -115,8 +131,8 @@ def _datasets(
         write_atomically(pointers[name], ready[name][0].folder.name)
     notes = [modality.describe(next(iter(ready.values()))[0].description.layout, headers)]
     for name in sources:
-        dataset, cache_note = ready[name]
-        notes += [f"{name}: {note}" if name else note for note in (*dataset.description.notes, cache_note)]
+        dataset, cache_notes = ready[name]
+        notes += [f"{name}: {note}" if name else note for note in (*dataset.description.notes, *cache_notes)]
     return {name: ready[name][0] for name in sources}, notes
 
 

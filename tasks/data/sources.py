@@ -2,43 +2,62 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from jepaflow.configs.data import DataConfig, LabelsConfig, SourceConfig
+from jepaflow.configs.data import DataConfig, SourceConfig
 from jepaflow.configs.errors import InputError
 from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.arrivals import StillArriving, is_fresh, is_temporary, parts_of, unfinished_files
 from jepaflow.tasks.data.dataset import MARKER, Dataset, is_prepared, open_dataset
 from jepaflow.tasks.data.hashing import name_of
+from jepaflow.tasks.data.label_files import labels_of
 from jepaflow.tasks.data.listing import File, as_text, list_files, suffix_of
 from jepaflow.tasks.data.modality import Modality
 from jepaflow.tasks.data.named import NAMED
 from jepaflow.tasks.data.survey import Surveyed, survey_files
 from jepaflow.tasks.data.wording import listed
 
-LABEL_WORDS = ("auto", "folders", "none")
-
 
 @dataclass(frozen=True)
 class RawSource:
-    """`labelled_only` are the files of a second folder. `others` hold no samples, but may be tables."""
+    """`labelled_only` are the files of a second folder. `others` hold no samples, but may be tables.
+
+    `unfinished` files are still being written. In an `unattended` run, so are fresh ones that cannot be read.
+    """
 
     config: SourceConfig
     files: list[Surveyed]
     labelled_only: list[Surveyed]
     others: list[File]
-    unreadable: dict[File, str] = field(default_factory=dict)
+    unreadable: dict[File, str]
+    unfinished: frozenset[File]
+    unattended: bool
+
+    @cached_property
+    def unfinished_paths(self) -> frozenset[Path]:
+        return frozenset(file.path for file in self.unfinished)
+
+    def after_failures(self, failed: dict[File, str], modality: Modality) -> "RawSource":
+        """The source without some more files that could not be read."""
+        failed = self.unreadable | failed
+        fresh = {file for file in failed if self.unattended and is_fresh(parts_of(file, modality))}
+        source = replace(
+            self,
+            files=[item for item in self.files if item.file not in failed],
+            labelled_only=[item for item in self.labelled_only if item.file not in failed],
+            unreadable={file: why for file, why in failed.items() if file not in fresh},
+            unfinished=self.unfinished | fresh,
+        )
+        if self.unattended and source.unfinished and not source.files and not source.unreadable:
+            names = listed(sorted(file.name for file in source.unfinished))
+            raise StillArriving(f"{listed(paths_of(self.config))}: every file is still being written ({names}).")
+        return source
 
 
 def paths_of(config: SourceConfig) -> tuple[str, ...]:
     return (config.source,) if isinstance(config.source, str) else config.source or ()
-
-
-def labels_of(config: SourceConfig) -> LabelsConfig | None:
-    """The labels' table or folder, where the config names one."""
-    if isinstance(config.labels, str):
-        return None if config.labels in LABEL_WORDS else LabelsConfig(path=config.labels)
-    return config.labels
 
 
 def list_source(source: str, modality: Modality, named: Path, prefix: str = "") -> tuple[list[File], list[File]]:
@@ -62,23 +81,37 @@ def list_source(source: str, modality: Modality, named: Path, prefix: str = "") 
     return files, [file for file in everything if file.path not in chosen]
 
 
-def survey_source(config: SourceConfig, modality: Modality, cache: Path) -> RawSource:
-    def surveyed(path: str, prefix: str) -> tuple[list[Surveyed], list[File]]:
-        files, others = list_source(path, modality, cache / "named", prefix)
-        readable, failed = survey_files(files, modality, cache / "surveys" / f"{name_of(path, modality.sample)}.json")
-        unreadable.update(failed)
-        return readable, others
-
-    unreadable: dict[File, str] = {}
+def survey_source(
+    config: SourceConfig, modality: Modality, cache: Path, settle_seconds: float | None = None
+) -> RawSource:
+    """With `settle_seconds`, files that are still being written are left out."""
     paths, labels = paths_of(config), labels_of(config)
-    found = [surveyed(path, _prefix(path, paths) if len(paths) > 1 else "") for path in paths]
-    second = surveyed(labels.path, _prefix(labels.path, paths)) if labels and Path(labels.path).is_dir() else ([], [])
-    apart = {item.file.path for item in second[0]}  # the second folder may lie inside the source
-    files = [item for readable, _ in found for item in readable if item.file.path not in apart]
-    if not files and not unreadable:  # it is the source itself
-        files, second = [item for readable, _ in found for item in readable], ([], [])
+    prefixes = {path: _prefix(path, paths) if len(paths) > 1 else "" for path in paths}
+    listings = {path: list_source(path, modality, cache / "named", prefix) for path, prefix in prefixes.items()}
+    others = [file for _, beside in listings.values() for file in beside]
+    folder = labels.path if labels and Path(labels.path).is_dir() else None
+    if folder in paths:  # the second folder is the source itself
+        config, folder = config.model_copy(update={"labels": "folders"}), None
+    elif folder:
+        listings[folder] = list_source(folder, modality, cache / "named", _prefix(folder, paths))
+
+    unfinished = {file for file in others if is_temporary(file)}
+    if settle_seconds is not None:
+        given = [file for path, (files, _) in listings.items() if path not in NAMED for file in files]
+        unfinished |= unfinished_files(config, given, others, modality, settle_seconds)
+    readable, unreadable = {}, dict[File, str]()
+    for path, (files, _) in listings.items():
+        memo = cache / "surveys" / f"{name_of(path, modality.sample)}.json"
+        readable[path], failed = survey_files([file for file in files if file not in unfinished], modality, memo)
+        unreadable |= failed
+    second = readable.pop(folder) if folder else []
+    apart = {item.file.path for item in second}  # the second folder may lie inside the source
+    surveyed = [item for items in readable.values() for item in items if item.file.path not in apart]
+    if second and not surveyed and not unreadable:  # and be all of it
+        surveyed, second = [item for items in readable.values() for item in items], []
         config = config.model_copy(update={"labels": "folders"})
-    return RawSource(config, files, second[0], [file for _, others in found for file in others], unreadable)
+    source = RawSource(config, surveyed, second, others, unreadable, frozenset(unfinished), settle_seconds is not None)
+    return source.after_failures({}, modality)
 
 
 def _prefix(path: str, beside: Sequence[str]) -> str:

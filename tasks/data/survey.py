@@ -1,12 +1,11 @@
 """A first look at a source's files: a digest of each and what its header says, remembered while it is unchanged."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from jepaflow.configs.files import write_atomically
-from jepaflow.tasks.data.hashing import name_of
+from jepaflow.tasks.data.hashing import digest_of, name_of
 from jepaflow.tasks.data.listing import File
 from jepaflow.tasks.data.modality import Modality
 from jepaflow.tasks.data.parallel import Unreadable, attempt, in_threads
@@ -37,7 +36,7 @@ def survey_files(files: list[File], modality: Modality, memo: Path) -> tuple[lis
     def look(file: File) -> Surveyed:
         parts = modality.parts(file.path)
         stamp, header = stamp_of(parts), modality.survey(file.path)
-        return Surveyed(file, stamp, name_of(*map(_digest, parts)), header)
+        return Surveyed(file, stamp, name_of(*map(digest_of, parts)), header)
 
     found: dict[File, Surveyed | Unreadable | None] = {file: remembered(file) for file in files}
     new = [file for file, result in found.items() if result is None]
@@ -47,11 +46,3 @@ def survey_files(files: list[File], modality: Modality, memo: Path) -> tuple[lis
         memo.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(memo, json.dumps({str(s.file.path): [s.stamp, s.digest, s.header] for s in surveyed}))
     return surveyed, {file: str(result) for file, result in found.items() if isinstance(result, Unreadable)}
-
-
-def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while content := file.read(1 << 20):
-            digest.update(content)
-    return digest.hexdigest()

@@ -5,7 +5,7 @@ import glob
 import re
 import statistics
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,10 @@ MAX_COLUMNS = 2_000
 TITLE_ROWS = 30  # how far down the header may be
 ID_HEADING = re.compile(r"((image|img|file|record|recording|sample|picture|photo) ?)?(id|name|path|file ?name|file)?")
 FILE_COLUMN = "(file)"
+
+
+class DamagedTable(InputError):
+    """Not a table at all, as when only part of one has been written."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,9 @@ def read_table(
         raise
     except Exception as error:  # openpyxl, zipfile, gzip and codecs each have their own
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise InputError(f"{path}: not a readable table ({reason}). Save it as CSV or .xlsx.") from error
+        raise DamagedTable(f"{path}: not a readable table ({reason}). Save it as CSV or .xlsx.") from error
     if not rows:
-        raise InputError(f"{path}: the table is empty.")
+        raise DamagedTable(f"{path}: the table is empty.")
     start = _first_row([cells for _, cells in rows[:1000]], is_name)
     first, body = rows[start][1], rows[start + 1 :]
     width = max(_width(cells) for _, cells in rows[start:])
@@ -68,20 +72,25 @@ def read_table(
     return Table(str(path), _columns(path, first, body), (path,))
 
 
-def files_by_name(pattern: str) -> dict[str, Path]:
+def is_pattern(path: str) -> bool:
+    return "*" in path and not Path(path).exists()
+
+
+def files_by_name(pattern: str, without: Collection[Path] = ()) -> dict[str, Path]:
     """The files that a path with a `*` stands for, by the text in the star's place."""
     pieces = pattern.split("*")
     found = sorted(glob.glob("*".join(map(glob.escape, pieces))))  # noqa: PTH207 (the pattern is absolute)
     stars = re.compile("(.*)".join(map(re.escape, pieces)))
     files = {as_text(match.groups()[-1]): Path(path) for path in found if (match := stars.fullmatch(path))}
+    files = {name: path for name, path in files.items() if path not in without}
     if not files:
         raise InputError(f"{pattern}: no file matches. The * stands for a record's name.")
     return files
 
 
-def read_tables(pattern: str, header: Sequence[str] | None) -> Table:
+def read_tables(pattern: str, header: Sequence[str] | None, without: Collection[Path] = ()) -> Table:
     """One file a record, as one table whose FILE_COLUMN holds the record's name."""
-    files = files_by_name(pattern)
+    files = files_by_name(pattern, without)
     columns: dict[str, list[str]] = {FILE_COLUMN: []}
     headings: dict[str, str] = {}
     for name, path in files.items():
