@@ -22,7 +22,7 @@ class RunnerConfig(Section):
         None, min_length=1, description="Remote sites: the bucket shared with them, such as `s3://bucket/study`."
     )
     patience: PositiveFloat = Field(
-        120.0, description="Remote sites: seconds without a sign of life after which one counts as down."
+        120.0, description="Seconds after which a silent remote site, or a job that Ray cannot start, counts as down."
     )
 
     @model_validator(mode="before")

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import errno
 import json
 import os
 import signal
@@ -10,31 +9,19 @@ import socket
 import subprocess
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
-from jepaflow.tasks.federation.placement import Reply, SiteFailure
+from jepaflow.flows.runtime.vigil import POLL_SECONDS, Message, Vigil
+from jepaflow.tasks.federation.placement import Reply
 
-# A job reports in at every batch. Without a deadline, it has hung when it is silent for many times the longest batch so
-# far; the floor rides out a busy machine, and the long limit holds until there is something to compare with.
-SILENCE_FACTOR = 20
-SHORTEST_SILENCE = 20.0
-FIRST_SILENCE = 600.0
-# The sites share the coordinator's disk, so a full one fails the run, which can then resume as if unbroken.
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # With OpenMP's default spinning, a site whose threads must share their cores with another job runs ten times slower.
 THREAD_SETTINGS = {"GOMP_SPINCOUNT": "5000", "OPENBLAS_NUM_THREADS": "1"}
 # More threads than workers, so that the next site's task is already waiting when a worker comes free.
 TASK_THREADS = 2 * (os.cpu_count() or 1) + 2
-
-
-def _patience(longest_silence: float | None) -> float:
-    return FIRST_SILENCE if longest_silence is None else max(SHORTEST_SILENCE, SILENCE_FACTOR * longest_silence)
 
 
 @dataclass(frozen=True)
@@ -51,10 +38,11 @@ class _Worker:
 class LocalWorkers:
     """A Placement. Creating it starts the nursery, which loads torch while the caller goes on."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
-        self._longest_silence: dict[str, float] = {}
+        self._vigil = Vigil()
         self._seats = threading.Semaphore(1)
         self._closed = False
         self._start_nursery()
@@ -71,43 +59,30 @@ class LocalWorkers:
         self._seats = threading.Semaphore(workers)
 
     def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None, site: str = "") -> Reply:
-        with self._seats:
-            return self._call(job, request, reply, deadline)
+        with self._seats, contextlib.closing(self.start(job, request.model_dump_json())) as messages:
+            return self._vigil.reply(job, messages, reply, deadline)
 
-    def _call(self, job: str, request: Value, reply: type[Reply], deadline: float | None) -> Reply:
-        worker = self._take()
+    def start(self, job: str, request: str) -> Generator[Message, None, None]:
+        """What is heard of a job in a worker. Closing this before its last message kills the worker."""
+        return self._messages(self._take(), json.dumps({"job": job, "request": request}).encode())
+
+    def _messages(self, worker: _Worker, order: bytes) -> Generator[Message, None, None]:
         try:
-            worker.connection.send_bytes(json.dumps({"job": job, "request": request.model_dump_json()}).encode())
-            message = self._await(job, worker.connection, deadline)
+            worker.connection.send_bytes(order)
+            while True:
+                message = json.loads(worker.connection.recv_bytes()) if worker.connection.poll(POLL_SECONDS) else {}
+                if message and "alive" not in message:
+                    break
+                yield message
         except (EOFError, ConnectionError):
             worker.connection.close()
-            raise SiteFailure("crash", "its process died") from None
+            message = {"died": "its process died"}
         except BaseException:
             worker.kill()
             raise
-        self._idle.append(worker)
-        if message.get("errno") in DISK_FULL:
-            raise OSError(message["errno"], os.strerror(message["errno"]))
-        if "error" in message:
-            raise SiteFailure("error", message["error"])
-        return reply.model_validate_json(message["reply"])
-
-    def _await(self, job: str, connection: Connection, deadline: float | None) -> dict[str, Any]:
-        began, heard = time.monotonic(), None
-        while True:
-            ready, now = connection.poll(0.2), time.monotonic()
-            known, silence = self._longest_silence.get(job), now - (heard or began)
-            if ready:
-                if heard:  # the time until the first batch says nothing of how long a batch takes
-                    self._longest_silence[job] = max(known or 0.0, silence)
-                heard, message = now, json.loads(connection.recv_bytes())
-                if "alive" not in message:
-                    return message
-            if deadline:
-                if now - began > deadline:
-                    raise SiteFailure("hang", f"it passed the deadline of {deadline:g} s, and was stopped")
-            elif not ready and silence > _patience(known):
-                raise SiteFailure("hang", f"it gave no sign of life for {silence:.0f} s, and was stopped")
+        else:
+            self._idle.append(worker)
+        yield message
 
     def _take(self) -> _Worker:
         with self._lock:
@@ -139,7 +114,7 @@ class LocalWorkers:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                env=THREAD_SETTINGS | os.environ,
+                env=THREAD_SETTINGS | os.environ | self._environment,
             )
 
     def _stop_nursery(self) -> None:
