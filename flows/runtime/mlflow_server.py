@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,20 @@ USUAL_PORT = 5000
 LEAN = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
 # Ends the server's process group when our end of its stdin closes, which happens even if we are killed outright.
 TETHER = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@"'
+
+
+def mlflow_address() -> str:
+    """Where the UI is, or will be once `jepaflow up` runs."""
+    if tracking_uri().startswith("http"):
+        return re.sub(r"//[^/]*@", "//", tracking_uri()).partition("?")[0].rstrip("/")
+    return f"http://{LOOPBACK}:{_last_port(Workspace.current())}"
+
+
+def _last_port(workspace: Workspace) -> int:
+    try:
+        return int((workspace.path / "mlflow.port").read_text())
+    except (FileNotFoundError, ValueError):
+        return USUAL_PORT
 
 
 @contextlib.contextmanager

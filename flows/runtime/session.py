@@ -4,9 +4,13 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from jepaflow.configs.workspace import Workspace, turn_telemetry_off
 from jepaflow.flows.runtime.prefect_server import LOOPBACK, prefect_server
+
+if TYPE_CHECKING:
+    from prefect.states import State
 
 
 @contextlib.contextmanager
@@ -34,6 +38,14 @@ def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[
         stack.callback(EventsWorker.drain_all, timeout=30)
         stack.callback(APILogWorker.drain_all, timeout=30)
         yield
+
+
+def outcome(state: "State") -> Any:
+    """What a flow returned, even in a state that Prefect shows as failed; what it raised is raised again."""
+    result = state.result(raise_on_failure=False)
+    if isinstance(result, BaseException):
+        raise result
+    return result
 
 
 def _bypass_proxies() -> None:

@@ -21,6 +21,7 @@ class Summary(Value):
     model_uri: str | None
     weights_hash: str | None
     journal_head: str | None
+    started_from: str | None = None
     verification: Fields
     probes: list[Fields]
     spectral: Fields
