@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jepaflow.configs.errors import InputError
-from jepaflow.configs.own_code import OWN_CODE_KEYS, OWN_NAME, import_own
+from jepaflow.configs.own_code import OWN_CODE_KEYS, import_own, is_own
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
@@ -19,7 +19,7 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
 def resolve(name: str, registry: Mapping[str, str], key: str) -> Any:
     """Import what `name` stands for in a registry of "module:attribute" strings; `key` is where the user wrote it."""
     if name not in registry:
-        if key in OWN_CODE_KEYS and OWN_NAME.fullmatch(name):
+        if key in OWN_CODE_KEYS and is_own(name):
             return import_own(name, key)
         own = " Your own is written module:attribute." * (key in OWN_CODE_KEYS)
         raise InputError(f"{key}: {name!r} is unknown. {suggestion(name, registry)}{own}")

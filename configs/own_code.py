@@ -4,18 +4,22 @@ A module that lies beside the config is written `/its/folder/module:attribute` o
 processes and a resumed run find it from any folder.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib
+import os
 import re
 import sys
 import threading
 import traceback
 import types
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jepaflow.configs.errors import InputError
+from jepaflow.configs.own_files import file_of, files_needed
 
 if TYPE_CHECKING:
     from jepaflow.configs.schema import Config
@@ -27,39 +31,60 @@ OWN_NAME = re.compile(rf"(?P<folder>.*/)?(?P<module>[\w-]+(?:\.[\w-]+)*?)(?:\.py
 _IMPORTING = threading.RLock()
 
 
+def is_own(name: str) -> bool:
+    return bool(OWN_NAME.fullmatch(name))
+
+
 def own_code(config: "Config") -> dict[str, str]:
     """The keys under which a config names code that is not ours, with what they name."""
     named = {key: str(functools.reduce(getattr, key.split("."), config)) for key in OWN_CODE_KEYS}
-    found = {key: name for key, name in named.items() if OWN_NAME.fullmatch(name)}
+    found = {key: name for key, name in named.items() if is_own(name)}
     optimizer = config.train.optimizer
     return found | ({"train.optimizer": optimizer} if optimizer.endswith(".py") else {})
 
 
 def own_code_files(config: "Config") -> list[Path]:
-    """The files that hold that code, but for installed modules."""
-    parsed = ((name, OWN_NAME.fullmatch(name)) for name in own_code(config).values())
-    files = (_file(Path(), parts) if parts else Path(name) for name, parts in parsed if "/" in name)
-    return [path for path in files if path and path.is_file()]
+    """The files that hold that code, and the neighbours that they import; but no installed module."""
+    return [path for name in own_code(config).values() for path in files_of(name).values()]
+
+
+def files_of(name: str) -> dict[Path, Path]:
+    """The same for one name, by their paths within its folder."""
+    parts = OWN_NAME.fullmatch(name)
+    if parts and not parts["folder"]:
+        return {}
+    folder, module = (Path(parts["folder"]), parts["module"]) if parts else (Path(name).parent, Path(name).stem)
+    return {path.relative_to(folder): path for path in files_needed(folder, module).values()}
+
+
+def short_name(name: str) -> str:
+    """As it is shown: without the folder."""
+    return name.rpartition("/")[2]
 
 
 def anchored(name: str, folder: Path) -> str:
     """The name with its folder, if the module lies there. Any other is left to be found among the installed ones."""
     parts = OWN_NAME.fullmatch(name)
-    if not parts or not (parts["folder"] or _file(folder, parts)):
+    if not parts:
         return name
-    return f"{_folder(folder, parts).resolve() / parts['module']}:{parts['attribute']}"
+    folder = Path(os.path.realpath(folder / os.path.expanduser(parts["folder"] or "")))  # noqa: PTH111 (any text)
+    if not parts["folder"] and not file_of(folder, parts["module"]):
+        return name
+    with _IMPORTING:  # a notebook's next run must see the file as it is now, as its workers will
+        _take_modules({_package(folder)})
+    return f"{folder / parts['module']}:{parts['attribute']}"
 
 
 def import_own(name: str, key: str) -> Any:
     parts = OWN_NAME.fullmatch(name)
     assert parts
-    module, attribute = parts["module"], parts["attribute"]
+    module, attribute, folder = parts["module"], parts["attribute"], Path(parts["folder"] or "")
     try:
-        local = parts["folder"] and _file(Path(), parts)
-        imported = _import_from(_folder(Path(), parts), module) if local else importlib.import_module(module)
-    except Exception as error:
+        local = parts["folder"] and file_of(folder, module)
+        imported = _import_from(folder, module) if local else importlib.import_module(module)
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
-            where = f"in {parts['folder']}" if parts["folder"] else "beside the config or in the current folder"
+            where = f"in {parts['folder']}" if parts["folder"] else "beside the config"
             raise InputError(f"{key}: there is no module {module!r} {where}, and none is installed.") from None
         raise InputError(f"{key}: importing {module} raised {describe(error)}.") from error
     try:
@@ -71,35 +96,58 @@ def import_own(name: str, key: str) -> Any:
         ) from None
 
 
+@contextlib.contextmanager
+def blamed(key: str, name: str, contract: str) -> Iterator[None]:
+    """An error in the user's code is bad input: it is told in one line, with what was expected."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{key}: {short_name(name)} raised {describe(error)}. {contract}") from error
+
+
 def describe(error: BaseException) -> str:
     """An error in the user's code, with the last line that it passed outside the installed libraries."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames[1:] if not re.search(r"^<|/(site-packages|importlib)/|own_code", frame.filename)]
-    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{where}"
+    own = [
+        f" ({Path(frame.f_code.co_filename).name}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("jepaflow", *sys.stdlib_module_names)
+        and "/site-packages/" not in frame.f_code.co_filename
+    ]
+    return f"{type(error).__name__}: {str(error).rstrip('.')}{own[-1] if own else ''}"
 
 
-def _folder(above: Path, parts: re.Match[str]) -> Path:
-    return above / Path(parts["folder"] or "").expanduser()
+def _package(folder: Path) -> str:
+    return f"_jepaflow_own_{hashlib.sha256(bytes(folder)).hexdigest()[:12]}"
 
 
-def _file(above: Path, parts: re.Match[str]) -> Path | None:
-    stem = _folder(above, parts).joinpath(*parts["module"].split("."))
-    return next((path for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.is_file()), None)
+def _take_modules(tops: Collection[str]) -> dict[str, types.ModuleType]:
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
 
 
 def _import_from(folder: Path, module: str) -> types.ModuleType:
-    """Under a package of the folder's own, so that `models.py` is neither hidden by another nor hides one."""
-    package = f"_jepaflow_own_{hashlib.sha256(bytes(folder)).hexdigest()[:12]}"
+    """Under a package of the folder's own, so that two versions of `models.py` can be in one process."""
+    package = _package(folder)
     with _IMPORTING:
-        if package not in sys.modules:
-            sys.modules[package] = types.ModuleType(package)
-            sys.modules[package].__path__ = [str(folder)]
-            sys.path.append(str(folder))  # for its own imports of its neighbours; last, so that it shadows nothing
-        if f"{package}.{module}" not in sys.modules:
-            importlib.invalidate_caches()
-        before, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # nothing is written to the user's folders
-        try:
+        if f"{package}.{module}" in sys.modules:
+            return sys.modules[f"{package}.{module}"]
+        sys.modules.setdefault(package, types.ModuleType(package)).__path__ = [str(folder)]
+        with _as_for_a_script(folder, {name.partition(".")[0] for name in files_needed(folder, module)}):
             return importlib.import_module(f"{package}.{module}")
-        finally:
-            sys.dont_write_bytecode = before
+
+
+@contextlib.contextmanager
+def _as_for_a_script(folder: Path, neighbours: Collection[str]) -> Iterator[None]:
+    """For the time of an import, the neighbours' names mean the files in this folder and no others."""
+    hidden, before = _take_modules(neighbours), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # nothing is written to the user's folders
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = before
+        sys.path.remove(str(folder))
+        _take_modules(neighbours)
+        sys.modules.update(hidden)

@@ -12,13 +12,16 @@ from jepaflow.tasks.data.modality import Modality, modality_of
 from jepaflow.tasks.data.sources import already_prepared, paths_of, pointer_of, survey_source
 
 
-def fingerprint_files(config: Config, cache: Path) -> str:
+def fingerprint_files(config: Config, cache: Path) -> str | None:
     """Follows the names and contents of samples, labels and groups, but for files that are still being written.
 
     A file is read once, and then known by its size and times. Raises StillArriving as an unattended run would.
+    None if some site's data cannot be read from here.
     """
+    sites = config.federation.named
+    if any((site.node and config.runner.kind == "ray") or not paths_of(site) for site in sites.values()):
+        return None
     cache, modality = cache.absolute() / f"v{FORMAT}", modality_of(config.data.kind, config.data)
-    sites = config.federation.sites if isinstance(config.federation.sites, dict) else {}
     sources = [source for source in (config.data, *sites.values()) if paths_of(source)]
     return name_of([_of_source(source, config, modality, cache) for source in sources])
 

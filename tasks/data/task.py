@@ -10,5 +10,5 @@ from jepaflow.tasks.data.prepared import PreparedData
 
 
 @task(name="prepare-data", cache_policy=NO_CACHE)
-def prepare(config: Config) -> PreparedData:
-    return prepare_data(config, Workspace.current().cache)
+def prepare(config: Config, unattended: bool = False) -> PreparedData:
+    return prepare_data(config, Workspace.current().cache, unattended=unattended)
