@@ -13,7 +13,7 @@ from jepaflow.tasks.verification.candidate import Candidate
 from jepaflow.tasks.verification.evaluation import evaluation_requests, parts_of
 from jepaflow.tasks.verification.gate import gain_check
 from jepaflow.tasks.verification.held_out import MATCHING, merge_held_out
-from jepaflow.tasks.verification.probes import labelled_pool, score_each
+from jepaflow.tasks.verification.probes import labelled_pool
 from jepaflow.tasks.verification.scores import Gain, Scores, paired_gain
 from jepaflow.tasks.verification.site import ComparisonRequest, Sums
 
@@ -79,7 +79,7 @@ def contest(
 
 def _probe(model: Candidate, data: PreparedData, ours: Candidate) -> Scores:
     pool, protocols = labelled_pool(data, ours.config.verification)
-    return score_each(protocols[0], [pool.embed(model.load().embedder())], "few_label")[0]
+    return protocols[0].scores(pool.embed(model.load().embedder()), "few_label")
 
 
 def _not_comparable(why: str) -> Contest:

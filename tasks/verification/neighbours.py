@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.metrics.pairwise import cosine_similarity
 
 from jepaflow.tasks.data.figures import sample_pictures
 from jepaflow.tasks.data.prepared import PreparedData
@@ -32,7 +31,8 @@ def nearest_neighbours(candidate: Candidate, data: PreparedData) -> list[list[Pi
     asked, known = queries.embed(embedder), gallery.embed(embedder)
     if not (np.isfinite(asked).all() and np.isfinite(known).all()):
         return []
-    closest = np.argsort(-cosine_similarity(asked - known.mean(0), known - known.mean(0)))[:, :NEIGHBOURS]
+    asked, known = asked - known.mean(0), known - known.mean(0)
+    closest = np.argsort(-asked @ known.T / (np.linalg.norm(known, axis=1) + 1e-12))[:, :NEIGHBOURS]
 
     def pictures(pool: Pool) -> list[Picture]:
         return list(map(Picture, pool.names(), sample_pictures(next(pool.inputs()).numpy(), data.spec)))

@@ -1,9 +1,9 @@
 """What the labels can be read from: the trained encoder, its untrained twin, or the raw input."""
 
 import math
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,21 +14,28 @@ from jepaflow.configs.errors import InputError
 from jepaflow.configs.names import suggestion
 from jepaflow.configs.section import Value
 from jepaflow.configs.verification import VerificationConfig
+from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.training.environment import usable_cores
 from jepaflow.tasks.verification.candidate import Candidate
+from jepaflow.tasks.verification.head import Head
 from jepaflow.tasks.verification.pool import Pool
-from jepaflow.tasks.verification.protocol import FEWEST_LABELS, FOLDS, Protocol, choose_protocol
+from jepaflow.tasks.verification.protocol import FEWEST_LABELS, FOLDS, KINDS, Measured, Protocol, choose_protocol
 from jepaflow.tasks.verification.scores import Gain, Scores, paired_gain
 
-KINDS = ("few_label", "linear", "knn")
 # Larger inputs are averaged down to this many values (a 32×32 colour image) for the raw baseline.
 MOST_RAW_FEATURES = 3072
+# A larger table could be neither read nor drawn.
+MOST_CONFUSED_CLASSES = 100
 
 
 class Probe(Value):
-    """`interval` is the 95% interval of `trained`, over `n` scored samples."""
+    """`interval` is the 95% interval of `trained`, over `n` scored samples.
+
+    A `linear` probe is the head that is registered. Its `confusion` has a row for each true class of `classes`, and a
+    column for each predicted one.
+    """
 
     target: str
     kind: str
@@ -40,6 +47,8 @@ class Probe(Value):
     raw: float
     interval: tuple[float, float]
     protocol: str
+    classes: tuple[str, ...] = ()
+    confusion: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,15 @@ class Probing:
 
     probes: tuple[Probe, ...]
     gain: Gain | None
+    heads: tuple[Head, ...] = ()
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """By target and kind of probe. They need no trained weights, so they can be measured while the sites train."""
+
+    untrained: dict[tuple[str, str], Scores]
+    raw: dict[tuple[str, str], Scores]
 
 
 def declared_first(data: PreparedData, config: VerificationConfig) -> list[Target]:
@@ -79,43 +97,71 @@ def labelled_pool(data: PreparedData, config: VerificationConfig) -> tuple[Pool,
     return pool, [found for found in protocols if found]
 
 
-def score_each(protocol: Protocol, features: Sequence[np.ndarray], kind: str) -> list[Scores]:
-    # On matrices this small, BLAS threads spend ten times longer waiting for each other than working.
-    with threadpool_limits(1, "blas"), warnings.catch_warnings(), ThreadPoolExecutor(usable_cores()) as threads:
-        warnings.filterwarnings("ignore", module="sklearn")  # the read-outs stop short of convergence on purpose
-        return list(threads.map(lambda each: protocol.scores(each, kind), features))
+def probe_baselines(candidate: Candidate, data: PreparedData, threads: int = 1) -> Baselines:
+    pool, protocols = labelled_pool(data, candidate.config.verification)
+    baselines = Baselines({}, {})
+    if not protocols:
+        return baselines
+    twins = (candidate.twin().load(), candidate.calibrated_twin([Samples(site.train) for site in data.sites]))
+
+    def measure(twin: Objective | None) -> list[dict[str, Measured]]:
+        features = pool.embed(twin.embedder()) if twin else np.concatenate(list(_raw_features(pool)))
+        return [protocol.measure(features) for protocol in protocols]
+
+    with one_blas_thread(), ThreadPoolExecutor(threads) as executor:
+        results = list(executor.map(measure, [None, *filter(None, twins)]))
+    for protocol, raw, *forms in zip(protocols, *results, strict=True):
+        better = max if protocol.classify else min
+        for kind in KINDS:
+            key = protocol.target.name, kind
+            baselines.raw[key] = raw[kind].scores
+            baselines.untrained[key] = better((form[kind].scores for form in forms), key=lambda scores: scores.mean)
+    return baselines
 
 
-def run_probes(candidate: Candidate, data: PreparedData) -> Probing:
+def run_probes(candidate: Candidate, data: PreparedData, baselines: Baselines | None = None) -> Probing:
     pool, protocols = labelled_pool(data, candidate.config.verification)
     if not protocols:
         return Probing((), None)
-    calibrated = candidate.calibrated_twin([Samples(site.train) for site in data.sites])
-    models = filter(None, (candidate.load(), candidate.twin().load(), calibrated))
-    features = [pool.embed(model.embedder()) for model in models]
-    features.append(np.concatenate(list(_raw_features(pool))))
-    probes, gains = [], []
+    baselines = baselines or probe_baselines(candidate, data, usable_cores())
+    features = pool.embed(candidate.load().embedder())
+    probes, gains, heads = [], [], []
     for protocol in protocols:
-        for kind in KINDS:
-            trained, *twins, raw = score_each(protocol, features, kind)
-            untrained = (max if protocol.classify else min)(twins, key=lambda scores: scores.mean)
-            if kind == "few_label":
-                gains.append(paired_gain(protocol.few_label_metric, protocol.classify, trained, untrained))
-            low, high = trained.interval()
-            probe = Probe(
-                target=protocol.target.name,
-                kind=kind,
-                metric=protocol.metric,
-                higher_is_better=protocol.classify,
-                n=trained.samples,
-                trained=trained.mean,
-                untrained=untrained.mean,
-                raw=raw.mean,
-                interval=(max(0.0, low), min(1.0, high) if protocol.classify else high),
-                protocol=protocol.name,
-            )
-            probes.append(probe)
-    return Probing(tuple(probes), gains[0])
+        with one_blas_thread():
+            measured = protocol.measure(features)
+            heads.append(measured["linear"].head or protocol.head_on_all(features))
+        probes += [_probe(protocol, kind, measured[kind], baselines) for kind in KINDS]
+        few, untrained = measured["few_label"].scores, baselines.untrained[protocol.target.name, "few_label"]
+        gains.append(paired_gain(protocol.few_label_metric, protocol.classify, few, untrained))
+    return Probing(tuple(probes), gains[0], tuple(heads))
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """On matrices this small, BLAS threads spend ten times longer waiting for each other than working."""
+    return threadpool_limits(1, "blas")
+
+
+def _probe(protocol: Protocol, kind: str, measured: Measured, baselines: Baselines) -> Probe:
+    scores, target = measured.scores, protocol.target
+    low, high = scores.share_interval() if protocol.classify else scores.interval()
+    classes = target.classes if kind == "linear" and len(target.classes) <= MOST_CONFUSED_CLASSES else ()
+    confusion = np.zeros((len(classes), len(classes)), int)
+    if classes:
+        np.add.at(confusion, (measured.truth.astype(int), measured.guesses.astype(int)), 1)
+    return Probe(
+        target=target.name,
+        kind=kind,
+        metric=protocol.metric,
+        higher_is_better=protocol.classify,
+        n=scores.samples,
+        trained=scores.mean,
+        untrained=baselines.untrained[target.name, kind].mean,
+        raw=baselines.raw[target.name, kind].mean,
+        interval=(max(0.0, low), high),
+        protocol=protocol.name,
+        classes=classes,
+        confusion=confusion.tolist(),
+    )
 
 
 def _raw_features(pool: Pool) -> Iterator[np.ndarray]:

@@ -1,15 +1,17 @@
 """Which labelled samples a probe is fitted on, and which it is scored on."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jepaflow.configs.verification import VerificationConfig
 from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.verification import readouts
+from jepaflow.tasks.verification.head import Head
 from jepaflow.tasks.verification.scores import Scores
 
+KINDS = ("few_label", "linear", "knn")
 # With fewer held-out labels, an accuracy's interval is over ±10 points, and cross-validation tells more.
 ENOUGH_HELD_OUT = 100
 ENOUGH_GROUPS = 5
@@ -19,8 +21,19 @@ FOLDS = 5
 FEW_LABEL_DRAWS = 20
 # A measurement has no classes; its few-label probe gets as many labels as this many classes would.
 REGRESSION_CLASSES = 20
+LARGEST_FEATURE = 1e15
 
 Split = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A probe's result. `head` is the very model that was scored, where that was one linear model."""
+
+    scores: Scores
+    truth: np.ndarray
+    guesses: np.ndarray
+    head: Head | None = None
 
 
 @dataclass(frozen=True)
@@ -48,24 +61,68 @@ class Protocol:
         labels = f"{few} labels a class" if self.classify else f"{few * REGRESSION_CLASSES} labels"
         return f"{self.metric} on {self.target.name}, from {labels}"
 
+    def scored_only(self, allowed: np.ndarray) -> "Protocol":
+        return replace(self, splits=tuple((known, new[allowed[new]]) for known, new in self.splits))
+
     def scores(self, features: np.ndarray, kind: str) -> Scores:
         """Each sample's accuracy, or absolute error, for a `few_label`, `linear` or `knn` probe."""
-        readout = readouts.nearest if kind == "knn" else readouts.linear
-        total, finite = Scores.none(), np.isfinite(features).all()
-        for known, new in self.splits:
-            scaled = readouts.standardised(features, known) if finite else np.zeros_like(features[:, :1])
-            scored, truth = scaled[new], self.labels[new]
-            draws = self._few(known) if kind == "few_label" else [known]
-            guesses = np.array([readout(scaled[rows], self.labels[rows], scored, self.classify) for rows in draws])
-            total += Scores.of(self.groups[new], (guesses == truth if self.classify else abs(guesses - truth)).mean(0))
-        return total
+        return self.measure(features, (kind,))[kind].scores
 
-    def _few(self, known: np.ndarray) -> Iterator[np.ndarray]:
-        generator, labels = np.random.default_rng(0), self.labels[known]
-        strata = [known[labels == label] for label in np.unique(labels)] if self.classify else [known]
+    def measure(self, features: np.ndarray, kinds: Sequence[str] = KINDS) -> dict[str, Measured]:
+        features = _finite(features)
+        found = {kind: Measured(Scores.none(), np.empty(0), np.empty(0)) for kind in kinds}
+        for known, new in self.splits:
+            if not len(new):
+                continue
+            fitted, scored = features[known], features[new]
+            mean, scale = readouts.scaling(fitted)
+            for part in (fitted, scored):
+                part -= mean
+                part /= scale
+            labels, truth = self.labels[known], self.labels[new]
+            for kind in kinds:
+                head = None
+                if kind == "knn":
+                    guesses = readouts.nearest(fitted, labels, scored, self.classify)[None]
+                elif kind == "linear":
+                    head = self._folded(model := readouts.linear(fitted, labels, self.classify), mean, scale)
+                    guesses = model(scored)[None]
+                else:
+                    models = [readouts.linear(fitted[rows], labels[rows], self.classify) for rows in self._few(labels)]
+                    products = np.hsplit(scored @ np.vstack([model.weight for model in models]).T, len(models))
+                    guesses = np.array([model.decide(each) for model, each in zip(models, products, strict=True)])
+                each_sample = (guesses == truth if self.classify else abs(guesses - truth)).mean(0)
+                found[kind] = Measured(
+                    scores=found[kind].scores + Scores.of(self.groups[new], each_sample),
+                    truth=np.concatenate([found[kind].truth, truth]),
+                    guesses=np.concatenate([found[kind].guesses, guesses[0]]),
+                    head=head if len(self.splits) == 1 else None,
+                )
+        return found
+
+    def head_on_all(self, features: np.ndarray) -> Head:
+        """The linear probe fitted on every label, which is what cross-validation gives the score of."""
+        rows = np.flatnonzero(~np.isnan(self.labels))
+        known = _finite(features)[rows]
+        mean, scale = readouts.scaling(known)
+        return self._folded(readouts.linear((known - mean) / scale, self.labels[rows], self.classify), mean, scale)
+
+    def _folded(self, model: readouts.Linear, mean: np.ndarray, scale: np.ndarray) -> Head:
+        weight = model.weight.astype(np.float64) / scale
+        classes = () if model.classes is None else tuple(self.target.classes[int(place)] for place in model.classes)
+        return Head(self.target.name, classes, weight, model.bias - weight @ mean)
+
+    def _few(self, labels: np.ndarray) -> Iterator[np.ndarray]:
+        generator, rows = np.random.default_rng(0), np.arange(len(labels))
+        strata = [rows[labels == label] for label in np.unique(labels)] if self.classify else [rows]
         count = self.labels_per_class * (1 if self.classify else REGRESSION_CLASSES)
         for _ in range(FEW_LABEL_DRAWS // len(self.splits)):
             yield np.concatenate([generator.permutation(stratum)[:count] for stratum in strata])
+
+
+def _finite(features: np.ndarray) -> np.ndarray:
+    """A broken encoder is scored as one that says nothing. The square must be finite too, to be standardised."""
+    return features if np.abs(features).max() < LARGEST_FEATURE else np.zeros_like(features[:, :1])
 
 
 def choose_protocol(

@@ -10,6 +10,8 @@ from jepaflow.configs.section import Value
 
 CONFIDENCE = 0.95
 RESAMPLES = 1000
+# With more groups, the bootstrap's standard error is its limit, the linearised one, to within its own noise.
+MOST_RESAMPLED = 1000
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,29 @@ class Scores:
         if count < 2:
             return math.nan, math.nan
         generator = np.random.default_rng(0)
-        draws = (generator.integers(count, size=count) for _ in range(RESAMPLES))
-        means = [self.sums[draw].sum() / self.counts[draw].sum() for draw in draws]
-        error = float(np.std(means)) * math.sqrt(count / (count - 1))
+        if count > MOST_RESAMPLED:
+            spread = float(np.linalg.norm(self.sums - self.mean * self.counts)) / self.samples
+        else:
+            draws = generator.integers(count, size=(RESAMPLES, count))
+            spread = float(np.std(self.sums[draws].sum(1) / self.counts[draws].sum(1)))
+        error = spread * math.sqrt(count / (count - 1))
         reach = float(special.stdtrit(count - 1, (1 + CONFIDENCE) / 2)) * error
         return self.mean - reach, self.mean + reach
+
+    def share_interval(self) -> tuple[float, float]:
+        """For an accuracy: Wilson's interval, at the number of independent samples that the bootstrap implies.
+
+        It stays within 0 and 1, and does not shrink to nothing when every answer was right.
+        """
+        low, high = self.interval()
+        if math.isnan(low):
+            return low, high
+        share, t = self.mean, float(special.stdtrit(len(self.groups) - 1, (1 + CONFIDENCE) / 2))
+        variance = ((high - low) / (2 * t)) ** 2
+        independent = share * (1 - share) / variance if variance > 1e-12 else len(self.groups)
+        pull = t**2 / independent
+        reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+        return max(0.0, (share + pull / 2 - reach) / (1 + pull)), min(1.0, (share + pull / 2 + reach) / (1 + pull))
 
 
 class Gain(Value):
