@@ -12,6 +12,21 @@ from jepaflow.configs.yaml_reader import read_yaml
 MAX_DIMENSIONS = 200
 RANGE_KEYS = ("min", "max", "scaling")
 
+# What AlgoPerf's names mean to a built-in optimizer.
+CONFIG_KEYS = {
+    "learning_rate": "train.lr",
+    "weight_decay": "train.weight_decay",
+    "beta1": "train.momentum",
+    "one_minus_beta1": "train.momentum",
+    "beta2": "train.beta2",
+    "one_minus_beta2": "train.beta2",
+    "warmup_factor": "train.warmup",
+    "end_factor": "train.final_lr_ratio",
+    "grad_clip": "train.clip",
+    "label_smoothing": "workload.label_smoothing",
+    "dropout_rate": "workload.dropout",
+}
+
 Point = dict[str, Any]
 
 
@@ -72,6 +87,28 @@ def parse_search_space(tree: Any, origin: str) -> SearchSpace:
     if len(tree) > MAX_DIMENSIONS:
         raise InputError(f"{origin}: has {len(tree):,} names; at most {MAX_DIMENSIONS} can be searched.")
     return SearchSpace({name: _dimension(body, f"{origin}: {name}") for name, body in tree.items()})
+
+
+def point_overrides(point: Point, optimizer: str) -> dict[str, Any]:
+    """The point as dotted config keys. A name with a dot is one already; a submission is handed any other as it is."""
+    overrides = {}
+    for name, value in point.items():
+        if "." in name:
+            key = name
+        elif optimizer.endswith(".py"):
+            key = f"train.hyperparameters.{name}"
+        elif name in CONFIG_KEYS:
+            key = CONFIG_KEYS[name]
+            value = 1 - value if name.startswith("one_minus_") and isinstance(value, int | float) else value
+        else:
+            raise InputError(
+                f"search space: {name!r} means nothing to {optimizer}. Remove it, or use a dotted config key such as "
+                f"train.lr. {suggestion(name, CONFIG_KEYS)}"
+            )
+        if key in overrides:
+            raise InputError(f"search space: {name!r} and another name both set {key}. Keep one.")
+        overrides[key] = value
+    return overrides
 
 
 def _varies(dimension: Range | Choice) -> bool:

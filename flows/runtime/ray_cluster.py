@@ -50,7 +50,7 @@ def ray_cluster(address: str | None) -> Iterator[None]:
 
 def _join(address: str) -> None:
     if address != "auto":
-        _knock(address)
+        knock(address)
     import ray
 
     try:
@@ -63,7 +63,7 @@ def _join(address: str) -> None:
         ) from None
 
 
-def _knock(address: str) -> None:
+def knock(address: str) -> None:
     """Ray itself tries a dead address for minutes."""
     try:
         place = urllib.parse.urlsplit(f"//{address}")

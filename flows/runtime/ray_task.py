@@ -30,7 +30,7 @@ def relay(job: str, request: str, workspace: str, own_cache: bool) -> Iterator[M
         yield {"began": True}
         passed_on = 0.0
         for message in filter(None, messages):
-            if "alive" not in message or time.monotonic() - passed_on > BEAT_SECONDS:
+            if message != {"alive": True} or time.monotonic() - passed_on > BEAT_SECONDS:
                 passed_on = time.monotonic()
                 yield message
 

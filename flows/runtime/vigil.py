@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from jepaflow.configs.outages import Outage
 from jepaflow.tasks.federation.placement import Reply, SiteFailure
 
 # A job reports in at every batch. Without a deadline, it has hung when it is silent for many times the longest batch so
@@ -34,9 +35,10 @@ class Vigil:
             now = time.monotonic()
             known, silence = self._longest_silence.get(job), now - (heard or began)
             if message:
-                if heard:  # the time until the first batch says nothing of how long a batch takes
+                # Neither the time until the first batch nor a wait for a server says how long a batch takes.
+                if heard and "waited" not in message:
                     self._longest_silence[job] = max(known or 0.0, silence)
-                heard = now
+                heard, began = now, began + message.get("waited", 0)  # an outage does not use up the deadline
                 if "alive" not in message:
                     break
             if deadline:
@@ -48,6 +50,8 @@ class Vigil:
             raise SiteFailure("crash", message["died"])
         if message.get("errno") in DISK_FULL:
             raise OSError(message["errno"], os.strerror(message["errno"]))
+        if message.get("errno") == errno.EHOSTDOWN:
+            raise Outage(message["error"])
         if "error" in message:
             raise SiteFailure("error", message["error"])
         return reply.model_validate_json(message["reply"])

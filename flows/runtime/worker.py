@@ -12,23 +12,33 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 import typing
 from multiprocessing.connection import Connection
 from typing import Any
 
+from jepaflow.configs.credentials import without_credentials
 from jepaflow.configs.names import resolve
+from jepaflow.configs.outages import reporting_waits
+from jepaflow.tasks.federation.placement import SiteFailure
 
 JOBS = {
+    "prepare": "jepaflow.tasks.data.at_site:prepare_site",
     "train": "jepaflow.tasks.federation.site:train_site",
     "evaluate": "jepaflow.tasks.verification.site:evaluate_site",
     "compare": "jepaflow.tasks.verification.site:compare_at_site",
+    "probe": "jepaflow.tasks.verification.probe_sums:probe_site",
+    "score": "jepaflow.tasks.verification.probe_sums:score_site",
 }
 
 
 def serve(connection: Connection) -> None:
+    sending = threading.Lock()
+
     def send(**message: Any) -> None:
-        connection.send_bytes(json.dumps(message).encode())
+        with sending:
+            connection.send_bytes(json.dumps(message).encode())
 
     send(pid=os.getpid())
     while True:
@@ -36,11 +46,14 @@ def serve(connection: Connection) -> None:
         job = resolve(order["job"], JOBS, "job")
         try:
             request = typing.get_type_hints(job)["request"].model_validate_json(order["request"])
-            reply = job(request, lambda: send(alive=True))
+            with reporting_waits(lambda lost: send(alive=True, waited=lost)):
+                reply = job(request, lambda: send(alive=True))
+        except SiteFailure as failure:  # one of the job's own processes
+            send(**{"died" if failure.reason == "crash" else "error": without_credentials(failure.evidence)})
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             evidence = f"{type(error).__name__}: {error} ({frame.filename.rsplit('/', 1)[-1]}, line {frame.lineno})"
-            send(error=evidence, errno=getattr(error, "errno", None))
+            send(error=without_credentials(evidence), errno=getattr(error, "errno", None))
         else:
             send(reply=reply.model_dump_json())
 

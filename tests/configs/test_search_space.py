@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jepaflow.configs.errors import InputError
-from jepaflow.configs.search_space import parse_search_space, read_search_space
+from jepaflow.configs.search_space import parse_search_space, point_overrides, read_search_space
 
 SPACE = {
     "learning_rate": {"min": 1e-4, "max": 1e-2, "scaling": "log"},
@@ -80,3 +80,17 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, indent, encoding):
 def test_a_wrong_space_names_the_key_and_the_fix(tree, message):
     with pytest.raises(InputError, match=message):
         parse_search_space(tree, "space.json")
+
+
+def test_a_point_sets_config_keys_for_a_built_in_optimizer_and_goes_whole_to_a_submission():
+    point = {"learning_rate": 0.1, "one_minus_beta1": 0.25, "model.width": 8}
+    assert point_overrides(point, "adamw") == {"train.lr": 0.1, "train.momentum": 0.75, "model.width": 8}
+    assert point_overrides(point, "mine.py") == {
+        "train.hyperparameters.learning_rate": 0.1,
+        "train.hyperparameters.one_minus_beta1": 0.25,
+        "model.width": 8,
+    }
+    with pytest.raises(InputError, match="Did you mean 'learning_rate'"):
+        point_overrides({"learning_rat": 0.1}, "adamw")
+    with pytest.raises(InputError, match=r"both set train\.lr"):
+        point_overrides({"learning_rate": 0.1, "train.lr": 0.2}, "adamw")

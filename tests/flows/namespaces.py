@@ -10,6 +10,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 SUBNET = "10.77.0"
@@ -59,6 +60,11 @@ class Host:
         process = self.start(*command, **{"stdout": subprocess.PIPE} | options)
         output, errors = process.communicate(timeout=timeout)
         return subprocess.CompletedProcess(command, process.returncode, output, errors)
+
+    def processes(self):
+        """All that runs on this host, with the ids that it has outside."""
+        roots = [psutil.Process(each.pid) for each in (self._holder, *self._started) if each.poll() is None]
+        return [process for root in roots for process in root.children(recursive=True)]
 
     def hide(self, folder):
         """From now on this host sees an empty folder of its own there."""

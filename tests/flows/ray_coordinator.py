@@ -1,0 +1,21 @@
+"""Run by test_ray.py on a cluster's head: for each line of its input, asks one site for a run's first round."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from jepaflow.configs.loading import load_config
+from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.tasks.federation.messages import SiteReply, SiteRequest
+from jepaflow.tasks.federation.placement import SiteFailure
+
+with placement_for(load_config(Path(sys.argv[1]))) as placement:
+    for line in sys.stdin:
+        order, began = json.loads(line), time.monotonic()
+        try:
+            request = SiteRequest(**order["request"])
+            outcome = {"update": placement.call("train", request, SiteReply, order["deadline"], order["site"]).update}
+        except SiteFailure as failure:
+            outcome = {"reason": failure.reason, "evidence": failure.evidence}
+        print("=", json.dumps(outcome | {"seconds": time.monotonic() - began}), flush=True)

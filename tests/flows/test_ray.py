@@ -1,0 +1,153 @@
+"""Ray as a placement. It only ever runs inside namespaces that these tests make, with no route out."""
+
+import contextlib
+import importlib.util
+import json
+import secrets
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from sklearn.datasets import load_digits
+
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.loading import load_config
+from jepaflow.configs.workspace import RunFolder
+from jepaflow.flows.runtime.ray_cluster import knock
+from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.federation.attempts import ask_site, site_request
+from jepaflow.tasks.federation.run import plan_run
+from jepaflow.tasks.sweep.rounds import rounds_of
+
+from .namespaces import network
+
+JEPAFLOW = (sys.executable, "-P", "-m", "jepaflow")
+TINY = {
+    "extends": "digits",
+    "data": {"image_size": 8},
+    "model": {"width": 32, "depth": 2, "projector": [32, 8]},
+    "train": {"steps": 60, "batch_size": 32, "threads": 1, "device": "cpu", "precision": "float32"},
+    "federation": {"rounds": 3},
+}
+ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Two nodes that share the tests' folders. Ray counts a GPU on `north`, which need not have one."""
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("Ray is not installed")
+    # Ray's sockets need a short path.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short,
+        network(tmp_path_factory.mktemp("hosts")) as add_host,
+    ):
+        head, north = add_host("head"), add_host("north")
+        address = f"{head.address}:6379"
+        roles = {
+            head: ["--head", "--include-dashboard=false", "--no-monitor", "--num-gpus=0"],
+            north: [f"--address={address}", "--labels=site=north-wing", "--num-gpus=1"],
+        }
+        for host, role in roles.items():
+            (host.home / "ray_bootstrap_config.yaml").write_text("{}")
+            line = ["start", f"--node-ip-address={host.address}", "--num-cpus=1", "--object-store-memory=80000000"]
+            role.append(f"--temp-dir={short}/{host.name}")
+            started = host.run(Path(sys.executable).with_name("ray"), *line, *role, env=ENVIRONMENT, stdout=None)
+            assert started.returncode == 0
+        yield head, north, address
+
+
+def saved(folder, config, **overrides):
+    path = folder / f"{secrets.token_hex(4)}.yaml"
+    path.write_text(load_config(config, overrides).model_dump_json())
+    return path
+
+
+@pytest.mark.slow
+def test_two_nodes_with_their_own_data_give_the_weights_of_local_workers(cluster, tmp_path):
+    head, north, address = cluster
+    digits, sites = load_digits(), {"north": {"node": "north-wing"}, "south": {"node": head.address}}
+    for half, (name, site) in enumerate(sites.items()):
+        (tmp_path / name).mkdir()
+        site["source"] = str(tmp_path / name / "digits.npz")
+        np.savez(site["source"], images=(digits.images[half::2] * 15).astype(np.uint8), labels=digits.target[half::2])
+    config = load_config(TINY, {"data.source": None, "federation.sites": sites})
+    with placement_for(config) as workers:
+        *_, last = rounds_of(
+            RunFolder(tmp_path / "local"),
+            plan_run(config, prepare_data(config, tmp_path / "cache")),
+            lambda requests: [ask_site(workers, request, config.federation) for request in requests],
+        )
+
+    head.hide(tmp_path / "north")
+    north.hide(tmp_path / "south")
+    on_ray = saved(tmp_path, config, runner={"address": address})
+    done = head.run(*JEPAFLOW, "run", on_ray, "--json", env=ENVIRONMENT | {"JEPAFLOW_WORKSPACE": tmp_path / "shared"})
+    summary = json.loads(done.stdout)
+    assert summary.get("status") in ("promoted", "rejected"), summary
+    assert summary["weights_hash"] == last.weights_hash
+    assert [site["rounds_accepted"] for site in summary["sites"]] == [3, 3]
+    assert list((north.home / ".jepaflow" / "cache").iterdir())
+    assert not list((tmp_path / "shared").glob("cache/**/*.npy"))
+
+
+@pytest.mark.slow
+def test_a_missing_node_a_killed_task_and_a_cut_cable_are_site_faults(cluster, tmp_path, eventually):
+    head, north, address = cluster
+    config = load_config(TINY, {"federation.sites": 2, "inject": [{"fault": "hang", "site": 1}]})
+    folder = RunFolder(tmp_path / "run")
+    start = next(rounds_of(folder, plan_run(config, prepare_data(config, tmp_path / "cache"))))
+    sound, hanging = (site_request(folder, [start], site).model_dump() for site in range(2))
+    sites = {
+        "north": {"node": "north"},
+        "nowhere": {"node": "atlantis"},
+        "greedy": {"node": "head", "gpus": 1},
+        "gpu": {"gpus": 1},
+        "gpus": {"gpus": 2},
+    }
+    sites = {name: site | {"source": "digits"} for name, site in sites.items()}
+    placed = saved(tmp_path, TINY, runner={"address": address}, **{"federation.sites": sites})
+    script, pipes = (
+        Path(__file__).with_name("ray_coordinator.py"),
+        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
+    )
+    coordinator = head.start(sys.executable, "-P", script, placed, env=ENVIRONMENT, **pipes)
+
+    def ask(site, request=sound, deadline=None):
+        print(json.dumps({"site": site, "request": request, "deadline": deadline}), file=coordinator.stdin, flush=True)
+        return json.loads(next(line for line in coordinator.stdout if line.startswith("="))[1:])
+
+    def tasks(host, name):
+        with contextlib.suppress(psutil.Error):
+            return [each for each in host.processes() if " ".join(each.cmdline()).startswith(f"ray::train {name}")]
+
+    assert "its node atlantis is not in the Ray cluster, which has head, north-wing" in ask("nowhere")["evidence"]
+    assert "its node head has fewer" in ask("greedy")["evidence"]
+    assert "Ray did not start it in 2 s" in ask("gpus", deadline=2)["evidence"]
+
+    with ThreadPoolExecutor() as thread:  # run again, as Ray would by default, it would end as a hang
+        asked = thread.submit(ask, "gpu", hanging, 120)
+        eventually(lambda: tasks(north, "gpu"))[0].kill()
+        assert asked.result()["reason"] == "crash"
+
+    assert ask("north")["update"]
+    assert "passed the deadline of 3 s" in ask("north", hanging, 3)["evidence"]
+    assert ask("north")["update"]  # the node has one core, so the hung job was really stopped
+
+    north.cut()
+    lost = ask("north", deadline=3)
+    assert (lost["reason"], "Ray did not start it in 3 s" in lost["evidence"]) == ("hang", True)
+    coordinator.communicate(timeout=120)
+    assert coordinator.returncode == 0
+
+
+@pytest.mark.parametrize("address", ["head", "ray://head:10001", "head:port", ":6379", "head:6379/x", "[::1"])
+def test_an_address_must_be_a_host_and_a_port(address):
+    with pytest.raises(InputError, match="HOST:PORT"):
+        knock(address)
