@@ -24,15 +24,17 @@ def all_keys(section: type[BaseModel] = Config) -> Iterator[str]:
             yield from (f"{name}.{key}" for key in all_keys(inner))
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, root: type[BaseModel] = Config) -> str:
     # A union complains once for each of its forms; the deepest complaint is about the form that was meant.
-    located = [(_follow(problem["loc"], problem["type"] == "extra_forbidden"), problem) for problem in error.errors()]
+    located = [
+        (_follow(root, problem["loc"], problem["type"] == "extra_forbidden"), problem) for problem in error.errors()
+    ]
     first = located[0][0][0]
     related = [item for item in located if item[0][0][: len(first)] == first]
     (path, section), problem = max(related, key=lambda item: len(item[0][0]))
     key = ".".join(path)
     if problem["type"] == "extra_forbidden":
-        return f"{key}: there is no such key. {_nearest_key(path, section)}"
+        return f"{key}: there is no such key. {_nearest_key(root, path, section)}"
     if problem["type"] == "missing":
         return f"{key}: is missing. Set it."
     wishes = dict.fromkeys(
@@ -44,11 +46,13 @@ def explain(error: ValidationError) -> str:
     return f"{key}: " * bool(key) + value + ", or ".join(wishes) + "."
 
 
-def _follow(location: tuple[int | str, ...], ends_in_unknown_key: bool) -> tuple[tuple[str, ...], type[BaseModel]]:
+def _follow(
+    root: type[BaseModel], location: tuple[int | str, ...], ends_in_unknown_key: bool
+) -> tuple[tuple[str, ...], type[BaseModel]]:
     """The user's keys in a location, without pydantic's names for the forms of a union; and the last section."""
     path: list[str] = []
-    section: type[BaseModel] | None = Config
-    last: type[BaseModel] = Config
+    section: type[BaseModel] | None = root
+    last: type[BaseModel] = root
     takes_any_key = False
     for place, part in enumerate(location, 1):
         if takes_any_key or isinstance(part, int) or (ends_in_unknown_key and place == len(location)):
@@ -63,9 +67,9 @@ def _follow(location: tuple[int | str, ...], ends_in_unknown_key: bool) -> tuple
     return tuple(path), last
 
 
-def _nearest_key(path: tuple[str, ...], section: type[BaseModel]) -> str:
+def _nearest_key(root: type[BaseModel], path: tuple[str, ...], section: type[BaseModel]) -> str:
     siblings = [*section.model_fields, *(["extends"] if section is Config else [])]
-    elsewhere = [key for key in all_keys() if key.rsplit(".", 1)[-1] == path[-1]]
+    elsewhere = [key for key in all_keys(root) if key.rsplit(".", 1)[-1] == path[-1]]
     close = difflib.get_close_matches(path[-1], siblings, n=1, cutoff=0.75 if elsewhere else 0.5)
     if close:
         return f"Did you mean {'.'.join([*path[:-1], close[0]])}?"

@@ -37,9 +37,7 @@ class SiteConfig(SourceConfig):
         description="With `runner: ray`: the node that holds the site's data, by host name, address or `site` label. "
         "The coordinator never reads its `source`.",
     )
-    gpus: float | None = Field(
-        None, ge=0, description="With `runner: ray`: this site's GPUs; by default `runner.gpus`."
-    )
+    gpus: float | None = Field(None, ge=0, description="With `runner: ray`: its GPUs; by default `runner.gpus`.")
 
 
 class FederationConfig(Section):
@@ -51,7 +49,9 @@ class FederationConfig(Section):
     alpha: PositiveFloat = Field(0.5, description="The Dirichlet concentration: smaller is more skewed.")
     rounds: PositiveInt = Field(25, description="Rounds. Each ends in a checkpoint.")
     fraction: float = Field(1.0, gt=0, le=1, description="The share of the sites that is drawn for each round.")
-    aggregator: str = Field("fedavg", description="`fedavg`, `median`, `trimmed_mean` or `multi_krum`.")
+    aggregator: str = Field(
+        "fedavg", description="`fedavg`, `median`, `trimmed_mean`, `multi_krum` or `module:attribute`."
+    )
     tolerate: int = Field(1, ge=0, description="The number of bad sites that a robust aggregator withstands.")
     mixing: bool = Field(False, description="Nearest-neighbour mixing before a robust aggregator, for skewed sites.")
     server_optimizer: Literal["sgd", "nesterov", "adam"] = Field("sgd", description="What applies the aggregate.")

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from jepaflow.configs.section import Section
+from jepaflow.configs.sharding import check_url
 
 # The keys that only one kind has.
 OWN_KEYS = {"ray": ("address", "gpus"), "remote": ("store",)}
@@ -40,4 +41,5 @@ class RunnerConfig(Section):
             for key in keys:
                 if getattr(self, key) and self.kind != kind:
                     raise ValueError(f"`{key}` is not for a {self.kind} runner. Remove it, or set runner.kind={kind}")
+        check_url("store", self.store)
         return self

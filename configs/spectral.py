@@ -19,7 +19,10 @@ class SpectralConfig(Section):
         (100, 300), max_length=MOST_TIMESTEPS, description="Where recoverability is measured, besides clean input."
     )
     attributes: tuple[str, ...] | None = Field(None, description="The labels to recover; by default all, [] for none.")
-    max_samples: int = Field(5000, ge=10, description="The most samples that a site measures recoverability on.")
+    max_samples: int = Field(
+        3000, ge=10, description="The most held-out samples that a run's last spectra are taken on."
+    )
+    max_features: int = Field(512, ge=8, description="A wider embedding is folded to this width for those spectra.")
     outputs: PositiveInt = Field(32, description="K, the singular functions that the `spectral` objective learns.")
     train_timesteps: tuple[Timestep, Timestep] = Field((0, 600), description="The range that it draws each t from.")
     embed_timestep: Timestep = Field(300, description="The t at which it embeds clean samples and is verified.")

@@ -10,6 +10,7 @@ import torch
 from prefect.runtime import flow_run
 from prefect.utilities.urls import url_for
 
+from jepaflow.configs.credentials import without_credentials
 from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import locked
 from jepaflow.configs.workspace import RunFolder
@@ -71,7 +72,7 @@ def _sole_owner(folder: RunFolder) -> Iterator[None]:
 
 def _report_failure(live: LiveRun, error: BaseException, began: float) -> None:
     interrupted = not isinstance(error, Exception)
-    what = "Interrupted." if interrupted else f"{type(error).__name__}: {str(error).rstrip('.')}."
+    what = "Interrupted." if interrupted else f"{type(error).__name__}: {without_credentials(str(error)).rstrip('.')}."
     # Plain calls, not tasks: Prefect may be what broke.
     try:
         findings = fault_report.fn(live.folder, live.traces)
@@ -79,6 +80,6 @@ def _report_failure(live: LiveRun, error: BaseException, began: float) -> None:
         results = Results(findings, live.traces.through(0), error=advice, damaged=isinstance(error, IntegrityError))
         report.fn(live.folder, results, live.mirror, began, interrupted)
     except Exception as second:
-        print(f"The failure could not be fully recorded: {second}", file=sys.stderr)
+        print(f"The failure could not be fully recorded: {without_credentials(str(second))}", file=sys.stderr)
         with contextlib.suppress(Exception):
             live.mirror.mark_failed()

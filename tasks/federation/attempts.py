@@ -71,6 +71,11 @@ def ask_site(placement: Placement, request: SiteRequest, config: FederationConfi
     return SiteReply(site=request.site, attempt=attempt, failure=verdict)
 
 
+def was_down(record: RoundRecord) -> list[int]:
+    failures = ((entry.site, entry.reply.failure) for entry in record.entries)
+    return [site for site, failure in failures if failure and failure.reason in (*DOWN, "resting")]
+
+
 def _is_resting(history: Sequence[RoundRecord], site: int) -> bool:
     """A site that was down 1, 2, 3, 4… times running sits out 0, 1, 3, 7… rounds, so it cannot hold up every one."""
     downs = []

@@ -25,6 +25,9 @@ FIXES = {
     "malformed": "Check that the site runs the same jepaflow release and config as the coordinator.",
     "crash": "Look for an out-of-memory kill at the site; a smaller `train.batch_size` needs less.",
     "hang": "Check the site's machine and storage. If it is only slow, raise `federation.deadline`.",
+    "refused": "Change the run to fit, or ask the site to change its config.",
+    "bad_signature": "Compare the site's key in `federation.sites` with its own. If they agree, someone else wrote it.",
+    "replayed": "Someone put an old answer in the new one's place. Check who can write to the bucket.",
     "error": "Mend what the error names, at the site.",
 }
 ROLLBACK_FIX = (

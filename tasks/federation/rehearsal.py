@@ -12,7 +12,6 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -113,11 +112,11 @@ def claimed_samples(samples: int, faults: Strengths) -> int:
 
 def corrupt(store: Store, ref: str, faults: Strengths) -> None:
     """`corrupt_shard`: turn a byte over in the middle of each stored shard."""
-    paths = store.shard_paths(ref) if "corrupt_shard" in faults else []
-    for path in map(Path, paths[: math.ceil(min(len(paths), faults.get("corrupt_shard", 0)))]):
-        content = bytearray(path.read_bytes())
+    shards = len(store.manifest(ref).names) if "corrupt_shard" in faults else 0
+    for place in range(math.ceil(min(shards, faults.get("corrupt_shard", 0)))):
+        content = bytearray(store.read_shard(ref, place))
         content[len(content) // 2] ^= 0xFF
-        path.write_bytes(content)
+        store.write_shard(ref, place, bytes(content))
 
 
 def collude(

@@ -30,7 +30,7 @@ def open_journal(folder: RunFolder, run: Run) -> RoundRecord:
             folder.trace(site, len(history)).unlink(missing_ok=True)
         return history[-1]
     start = run.starting_point
-    result = start.weights if start else store.put(run.untrained().weights(), run.config.sharding)
+    result = store.put(start.weights(folder) if start else run.untrained().weights(), run.config.sharding)
     weights_hash = store.manifest(result).weights_hash
     return commit(
         folder,

@@ -4,7 +4,10 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from jepaflow.configs.files import strict_json, write_atomically
+from jepaflow.configs.schema import Config
 from jepaflow.configs.workspace import RunFolder
+from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.faults.diagnosis import diagnose_run
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.federation.attempts import ask_site
@@ -12,11 +15,19 @@ from jepaflow.tasks.federation.findings import run_findings
 from jepaflow.tasks.federation.journal import RoundRecord, read_journal
 from jepaflow.tasks.federation.messages import Entry, SiteReply, SiteRequest
 from jepaflow.tasks.federation.placement import Placement
+from jepaflow.tasks.federation.preparation import prepare_run
 from jepaflow.tasks.federation.rehearsal import collude
 from jepaflow.tasks.federation.rounds import close_round, open_journal
 from jepaflow.tasks.federation.run import load_run
 from jepaflow.tasks.federation.screening import screen
 from jepaflow.tasks.federation.traces import SiteTraces
+
+
+@task(name="prepare-data", cache_policy=NO_CACHE)
+def prepare(
+    config: Config, placement: Placement, spec: InputSpec | None = None, unattended: bool = False
+) -> PreparedData:
+    return prepare_run(config, placement, spec=spec, unattended=unattended)
 
 
 @task(name="shard-weights", cache_policy=NO_CACHE)

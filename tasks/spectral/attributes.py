@@ -32,6 +32,11 @@ def column_names(target: Target) -> list[str]:
     return [f"{target.name}={name}" for name in target.classes]
 
 
+def label_traits(target: Target, values: np.ndarray) -> np.ndarray:
+    """What a label's moments tell samples apart by: whether they have it, and its class."""
+    return np.where(np.isfinite(values), values if target.classes else 0, -1)
+
+
 def columns(target: Target, values: np.ndarray) -> np.ndarray:
     """[N] label values → [N, columns], with zeros where the label is missing."""
     if target.kind == "regression":

@@ -18,7 +18,16 @@ from jepaflow.models.seeding import seed_for
 from jepaflow.models.statistics.moments import Moments
 from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.spectral.attributes import MOST_CLASSES, chosen_targets, column_names, columns, measured_targets
+from jepaflow.tasks.spectral.attributes import (
+    MOST_CLASSES,
+    chosen_targets,
+    column_names,
+    columns,
+    label_traits,
+    measured_targets,
+)
+from jepaflow.tasks.spectral.crowds import in_a_crowd
+from jepaflow.tasks.spectral.folding import folded
 from jepaflow.tasks.spectral.readout import Energy, Readout
 from jepaflow.tasks.spectral.sums import CHUNK
 
@@ -56,7 +65,12 @@ class Recoverability(Value):
 
 @torch.no_grad()
 def recoverability_sums(
-    objective: Objective, samples: Samples, targets: Sequence[Target], config: Config, rows: np.ndarray | None = None
+    objective: Objective,
+    samples: Samples,
+    targets: Sequence[Target],
+    config: Config,
+    rows: np.ndarray | None = None,
+    fewest: int = 1,
 ) -> dict[str, Tensor]:
     """A site's moments for each noise level and fold. Labels that the same samples have share one pattern of them."""
     targets = measured_targets(targets, config.spectral)
@@ -64,8 +78,11 @@ def recoverability_sums(
         return {"patterns": torch.empty(0, dtype=torch.int64)}
     labels = np.stack([samples.labels(target.name) for target in targets])
     rows = np.arange(len(samples)) if rows is None else np.asarray(rows, dtype=np.int64)
-    rows = rows[np.isfinite(labels[:, rows]).any(0)]
-    rows = np.sort(rows[np.argsort(_hashed(np.asarray(samples.ids)[rows]))[: config.spectral.max_samples]])
+    labelled = np.isfinite(labels[:, rows]).any(0)
+    folds = np.where(labelled, fold_of(np.asarray(samples.groups)[rows]), -1)
+    rows = rows[labelled & in_a_crowd(np.stack([folds, *map(label_traits, targets, labels[:, rows])], 1), fewest)]
+    most = config.spectral.max_samples if fewest == 1 else None  # leaving a few out would single them out
+    rows = np.sort(rows[np.argsort(_hashed(np.asarray(samples.ids)[rows]))[:most]])
     present, patterns = np.unique(np.isfinite(labels[:, rows]), axis=0, return_inverse=True)
     folds = fold_of(np.asarray(samples.groups)[rows])
     embedder, device = objective.embedder(), next(objective.parameters()).device
@@ -74,7 +91,7 @@ def recoverability_sums(
         chunk = rows[places]
         attributes = torch.from_numpy(np.hstack([*map(columns, targets, labels[:, chunk])]))
         for level, features in enumerate(_along_noise(embedder, samples.batch(chunk).to(device), config)):
-            joint = torch.cat([features.cpu().double(), attributes], 1)
+            joint = torch.cat([folded(features, config.spectral.max_features).cpu().double(), attributes], 1)
             for pattern, has_label in enumerate(present[:, places]):
                 if has_label.any():
                     cells[pattern] = _merged(cells[pattern], {(level, fold): Moments.of(joint[has_label])})
@@ -101,7 +118,7 @@ def recoverability(sums: Iterable[Mapping[str, Tensor]], targets: Sequence[Targe
     for target, cells in zip(measured, _pooled(sums, len(measured), 1 + len(timesteps)), strict=True):
         own = range(end, end := end + len(column_names(target)))
         if not cells:
-            warnings.append(f"{target.name}: skipped, as none of the samples has this label.")
+            warnings.append(f"{target.name}: skipped, as none of the samples has this label, or too few at any site.")
             continue
         if id(cells) not in readouts:
             readouts[id(cells)] = [_readout(cells, level, len(names)) for level in range(1 + len(timesteps))]

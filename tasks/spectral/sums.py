@@ -13,6 +13,7 @@ from jepaflow.models.objectives.base import Objective
 from jepaflow.models.seeding import seed_for
 from jepaflow.models.statistics.moments import Moments, outer_products
 from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.spectral.folding import folded
 
 # Enough rows that their outer products cost more than merging them does.
 CHUNK = 256
@@ -58,10 +59,11 @@ def spectral_sums(
     """The same rows get the same views on every call, so that rounds and models differ by their weights alone."""
     embedder = objective.embedder()
     device = next(objective.parameters()).device
-    total = FeatureMoments.empty(embedder.features)
+    width = min(embedder.features, config.spectral.max_features)
+    total = FeatureMoments.empty(width)
     for batch in samples.batches(CHUNK, rows):
         generator = torch.Generator().manual_seed(seed_for(config.seed, "spectral views", int(batch.ids[0])))
         batch = batch.to(device)
         views = torch.stack([embedder(view)[0] for view in objective.views(batch, generator)])
-        total += FeatureMoments.of(embedder(batch.x)[0], views)
+        total += FeatureMoments.of(folded(embedder(batch.x)[0], width), folded(views, width))
     return total.tensors()

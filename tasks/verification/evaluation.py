@@ -22,10 +22,13 @@ GLANCE_SAMPLES = 512
 
 @dataclass(frozen=True)
 class Evaluation:
+    """`absent` are the sites that hold samples out and sent no sums."""
+
     held_out: HeldOut
     spectral: SpectralMeasures
     recoverability: Recoverability | None
     matching: Scores
+    absent: tuple[str, ...] = ()
 
     def scalars(self) -> dict[str, float]:
         held_out = {f"holdout/{name}": float(value) for name, value in self.held_out}
@@ -43,7 +46,7 @@ class RoundEvaluation(Value):
 def evaluation_requests(
     candidate: Candidate, data: PreparedData, samples: int, threads: int, scratch: str, *, recover: bool = False
 ) -> list[EvaluationRequest]:
-    """One for each site that holds anything out; they share `samples` in proportion."""
+    """One for each site that holds enough out; they share `samples` in proportion."""
     total = sum(site.holdout.count for site in data.sites)
     return [
         EvaluationRequest(
@@ -55,7 +58,7 @@ def evaluation_requests(
             scratch=scratch,
         )
         for site in data.sites
-        if site.holdout.count
+        if site.holdout.count >= site.fewest
     ]
 
 
@@ -72,11 +75,12 @@ def merge_evaluation(
     if candidate.weights is None:
         calibrated = merge_held_out(parts_of(store, replies, "calibrated"), threshold)
         held_out, matching = max((held_out, matching), calibrated, key=lambda form: form[1].mean)
-    names = (reply.site for reply in replies)
+    names = [reply.site for reply in replies]
     spectral = spectral_measures(zip(names, parts_of(store, replies, "spectral"), strict=True))
     recovered = None
     if recover and data.targets and replies:
         recovered = recoverability(parts_of(store, replies, "recovery"), data.targets, config)
     for ref in {reply.ref for reply in replies}:
         store.remove(ref)
-    return Evaluation(held_out, spectral, recovered, matching)
+    absent = {site.name for site in data.sites if site.holdout.count}.difference(names)
+    return Evaluation(held_out, spectral, recovered, matching, tuple(sorted(absent)))

@@ -11,10 +11,13 @@ from jepaflow.tasks.data.prepared import SiteData, Target
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.update import Tensors, joined, within
 from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.spectral.crowds import whole_crowds
+from jepaflow.tasks.spectral.folding import folded
 from jepaflow.tasks.spectral.recoverability import recoverability_sums
 from jepaflow.tasks.spectral.similarity import cka_sums
 from jepaflow.tasks.spectral.sums import spectral_sums
 from jepaflow.tasks.verification.candidate import Candidate
+from jepaflow.tasks.verification.group_scores import as_sent
 from jepaflow.tasks.verification.held_out import held_out_sums
 from jepaflow.tasks.verification.pool import Pool
 
@@ -47,41 +50,44 @@ class Sums(Value):
 
 def evaluate_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> Sums:
     torch.set_num_threads(request.threads)
-    candidate, holdout = request.candidate, Samples(request.site.holdout)
-    objective = _reporting(candidate.load(), heartbeat)
-    pool = Pool.of([holdout], request.samples)
+    candidate, site, pool = request.candidate, request.site, _held_out(request)
+    (holdout,) = pool.parts
+    objective = reporting(candidate.load(), heartbeat)
     sums = joined(
-        held_out=held_out_sums(objective, pool),
+        held_out=as_sent(held_out_sums(objective, pool), site),
         spectral=spectral_sums(objective, holdout, candidate.config, pool.rows),
     )
     if candidate.weights is None:
-        calibrated = candidate.calibrated_twin([Samples(request.site.train)])
+        calibrated = candidate.calibrated_twin([Samples(site.train)])
         sums |= joined(
-            calibrated=held_out_sums(_reporting(calibrated, heartbeat), pool)
+            calibrated=as_sent(held_out_sums(reporting(calibrated, heartbeat), pool), site)
             if calibrated
             else within(sums, "held_out")
         )
     if request.targets:
-        sums |= joined(recovery=recoverability_sums(objective, holdout, request.targets, candidate.config, pool.rows))
+        recovery = recoverability_sums(objective, holdout, request.targets, candidate.config, pool.rows, site.fewest)
+        sums |= joined(recovery=recovery)
     return Sums(site=request.site.name, ref=Store(request.scratch).put(sums, SCRATCH_LAYOUT))
 
 
 def compare_at_site(request: ComparisonRequest, heartbeat: Callable[[], None]) -> Sums:
     torch.set_num_threads(request.ours.threads)
     sums: Tensors = {}
-    embeddings = []
+    embeddings, width = [], request.ours.candidate.config.spectral.max_features
     for side, part in (("ours", request.ours), ("theirs", request.theirs)):
-        objective, pool = (
-            _reporting(part.candidate.load(), heartbeat),
-            Pool.of([Samples(part.site.holdout)], part.samples),
-        )
-        sums |= joined(**{side: held_out_sums(objective, pool)})
-        embeddings.append(pool.embed(objective.embedder()))
+        objective, pool = reporting(part.candidate.load(), heartbeat), _held_out(part)
+        sums |= joined(**{side: as_sent(held_out_sums(objective, pool), part.site)})
+        embeddings.append(folded(torch.from_numpy(pool.embed(objective.embedder())), width).numpy())
     sums |= joined(cka=cka_sums(*embeddings))
     return Sums(site=request.ours.site.name, ref=Store(request.ours.scratch).put(sums, SCRATCH_LAYOUT))
 
 
-def _reporting(objective: Objective, heartbeat: Callable[[], None]) -> Objective:
+def _held_out(request: EvaluationRequest) -> Pool:
+    site = request.site
+    return Pool.of([Samples(site.holdout)], whole_crowds(request.samples, site.holdout.count, site.fewest))
+
+
+def reporting(objective: Objective, heartbeat: Callable[[], None]) -> Objective:
     """Whatever measures it, each batch through it is a sign of life."""
     first_layer = next(module for module in objective.embedder().modules() if list(module.parameters(recurse=False)))
     for module in (objective, first_layer):

@@ -6,6 +6,7 @@ from prefect.cache_policies import NO_CACHE
 from jepaflow.configs.files import write_atomically
 from jepaflow.configs.workspace import RunFolder
 from jepaflow.tasks.faults.finding import Finding
+from jepaflow.tasks.federation.asking import ask
 from jepaflow.tasks.federation.journal import RoundRecord, read_journal
 from jepaflow.tasks.federation.placement import Placement, SiteFailure
 from jepaflow.tasks.federation.run import load_run
@@ -14,16 +15,14 @@ from jepaflow.tasks.verification.evaluation import Evaluation, RoundEvaluation, 
 from jepaflow.tasks.verification.gate import Verification, verify
 from jepaflow.tasks.verification.neighbours import Picture, nearest_neighbours
 from jepaflow.tasks.verification.probes import Probing, run_probes
+from jepaflow.tasks.verification.ridge_probes import ridge_probes
 from jepaflow.tasks.verification.scores import Gain
 from jepaflow.tasks.verification.site import EvaluationRequest, Sums
 
 
-@task(name="evaluate-site", cache_policy=NO_CACHE, retries=1)
-def evaluate_site(request: EvaluationRequest, placement: Placement) -> Sums:
-    try:
-        return placement.call("evaluate", request, Sums, None, request.site.name)
-    except SiteFailure as failure:
-        raise RuntimeError(f"{request.site.name} could not evaluate: {failure}") from None
+@task(name="evaluate-site", cache_policy=NO_CACHE)
+def evaluate_site(request: EvaluationRequest, placement: Placement) -> Sums | SiteFailure:
+    return ask(placement, "evaluate", request, Sums, request.site.name)
 
 
 @task(name="spectral-evaluation", cache_policy=NO_CACHE)
@@ -39,9 +38,11 @@ def merge_sums(folder: RunFolder, record: RoundRecord, sums: list[Sums], recover
 
 
 @task(name="probe", cache_policy=NO_CACHE)
-def probe(folder: RunFolder) -> tuple[Probing, list[list[Picture]]]:
+def probe(folder: RunFolder, placement: Placement | None = None) -> tuple[Probing, list[list[Picture]]]:
     run = load_run(folder)
     candidate = candidate_of(folder, run, read_journal(folder)[-1])
+    if placement and not run.data.readable:
+        return ridge_probes(candidate, run.data, str(folder.scratch), run.environment.threads, placement), []
     return run_probes(candidate, run.data), nearest_neighbours(candidate, run.data)
 
 

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.configs.names import resolve
+from jepaflow.configs.own_code import is_own
+from jepaflow.tasks.federation.aggregators.own import own_aggregator
 from jepaflow.tasks.federation.aggregators.updates import Updates
 
 AGGREGATORS = {
@@ -22,4 +24,6 @@ def aggregate(updates: Updates, config: FederationConfig, buffers: Collection[st
     Every rule takes means of what the sites sent, entry by entry, so no variance can turn negative. The result has the
     updates' dtypes, and the same bits on any number of threads. Too few updates for the rule are a ValueError.
     """
+    if is_own(config.aggregator):
+        return own_aggregator(updates, config, buffers)
     return resolve(config.aggregator, AGGREGATORS, "federation.aggregator")(updates, config, buffers)

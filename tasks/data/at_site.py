@@ -1,0 +1,105 @@
+"""Preparing one site's data where it lies, for a coordinator that cannot read it."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from jepaflow.configs.data import DataConfig, SourceConfig
+from jepaflow.configs.federation import FederationConfig, SiteConfig
+from jepaflow.configs.schema import Config
+from jepaflow.configs.section import Value
+from jepaflow.configs.workspace import Workspace
+from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, SiteData, Target
+from jepaflow.tasks.data.selections import Chosen, read_selection, write_selection
+from jepaflow.tasks.data.targets import shared_labels
+
+BEAT_SECONDS = 1.0
+
+
+class PrepareRequest(Value):
+    """`data` names the site's own source. With `targets`, those of all sites, its labels are numbered as they are."""
+
+    site: str
+    seed: int
+    data: DataConfig
+    spec: InputSpec | None = None
+    rule: HoldoutRule | None = None
+    targets: tuple[Target, ...] | None = None
+    fewest: int = 1
+
+
+class PreparedSite(Value):
+    """`sums` are of x and of x², by channel, over the training samples; there are none if `spec` needs none."""
+
+    site: SiteData
+    fingerprint: str
+    spec: InputSpec
+    sums: tuple[tuple[float, ...], ...]
+    rule: HoldoutRule
+    targets: tuple[Target, ...]
+
+
+def prepare_site(request: PrepareRequest, heartbeat: Callable[[], None]) -> PreparedSite:
+    with ThreadPoolExecutor(1) as thread:  # decoding has no batches to report, and may take hours
+        preparing = thread.submit(prepare_alone, request)
+        while not wait([preparing], BEAT_SECONDS).done:
+            heartbeat()
+    return described(preparing.result(), request)
+
+
+def prepare_alone(request: PrepareRequest) -> PreparedData:
+    """The site's data, as a run with no other site has it."""
+    source = SiteConfig(**{key: getattr(request.data, key) for key in SourceConfig.model_fields})
+    config = Config(
+        seed=request.seed,
+        data=request.data.model_copy(update=dict(SourceConfig())),
+        federation=FederationConfig(sites={request.site: source}),
+    )
+    return prepare_data(config, Workspace.current().cache, spec=request.spec, rule=request.rule)
+
+
+def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
+    (site,) = data.sites
+    parts = {part: read_selection(getattr(site, part)) for part in ("train", "holdout", "labelled")}
+    own = tuple(filter(None, (_nameable(target, parts["labelled"], request.fewest) for target in data.targets)))
+    shared = own if request.targets is None else request.targets
+    parts = {part: _relabelled(chosen, data.targets, own, shared) for part, chosen in parts.items()}
+    parts["labelled"] = parts["labelled"][~np.isnan(parts["labelled"].labels).all(1)]
+    folder = Path(site.train.path).parent
+    selections = {part: write_selection(chosen, folder) for part, chosen in parts.items()}
+    spec = request.spec or parts["train"].dataset.description.layout.spec
+    return PreparedSite(
+        site=SiteData(name=site.name, fewest=request.fewest, **selections),
+        fingerprint=data.fingerprint,
+        spec=spec,
+        sums=() if spec.mean else parts["train"].column("moments").sum(0).tolist(),
+        rule=data.holdout_rule,
+        targets=own,
+    )
+
+
+def _nameable(target: Target, labelled: Chosen, fewest: int) -> Target | None:
+    """Without the classes that few samples have, or only one group: such a class may be a patient's name."""
+    if fewest == 1:
+        return target
+    values, groups = labelled.labels[:, labelled.targets.index(target.name)], labelled.column("group")
+    if target.kind == "regression":
+        return target if target.labelled >= fewest else None
+    members = {name: groups[values == place] for place, name in enumerate(target.classes)}
+    counts = {name: len(found) for name, found in members.items() if len(found) >= fewest and len(set(found)) > 1}
+    return target.model_copy(update={"classes": tuple(counts), "labelled": sum(counts.values())}) if counts else None
+
+
+def _relabelled(chosen: Chosen, found: Sequence[Target], own: Sequence[Target], shared: Sequence[Target]) -> Chosen:
+    """By way of `own`, so that a class that the site does not name stays unlabelled when another site names it."""
+    labels, names = chosen.labels, chosen.targets
+    for old, new in ((found, own), (own, shared)):
+        kept = [target for target in old if (target.name, target.kind) in {(each.name, each.kind) for each in new}]
+        labels = shared_labels(labels[:, [names.index(target.name) for target in kept]], kept, new)
+        names = tuple(target.name for target in new)
+    return replace(chosen, labels=labels, targets=names)
