@@ -38,7 +38,7 @@ class ViewsConfig(Section):
 
 
 class ModelConfig(Section):
-    objective: str = Field("lejepa", description="What is learned; see the algorithms page.")
+    objective: str = Field("lejepa", description="One from the algorithms page, or `module:attribute`.")
     encoder: str = Field("convnet", description="`convnet`, `resnet18`, `vit` or `module:attribute`.")
     init: str = Field(
         "scratch", min_length=1, description="`scratch`, `champion`, a model URI, a safetensors file or `hf:ID`."

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from jepaflow.configs.workspace import turn_telemetry_off
 
-for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "JEPAFLOW_WORKSPACE"):
+for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "JEPAFLOW_WORKSPACE", "MLFLOW_S3_ENDPOINT_URL", "AWS_PROFILE"):
     os.environ.pop(name, None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 turn_telemetry_off()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from cyclopts import App, CycloptsError, Parameter
 
 from jepaflow.cli.result import BAD_INPUT, FAILED, FAILED_CHECKS, Result
+from jepaflow.configs.credentials import without_credentials
 from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import strict_json
 from jepaflow.configs.workspace import Workspace
@@ -61,6 +62,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _failure(message: str, exit_code: int) -> Result:
+    message = without_credentials(message)
     print(f"error: {message}", file=sys.stderr)
     return Result({"error": message}, None, exit_code)
 
@@ -78,7 +80,7 @@ def _execute(arguments: list[str]) -> Result:
     except OSError as error:
         return _failure(str(error), FAILED)
     except Exception as error:
-        traceback.print_exc()
+        print(without_credentials(traceback.format_exc()), end="", file=sys.stderr)
         return _failure(f"{type(error).__name__}: {error}", FAILED)
 
 

@@ -2,7 +2,9 @@
 
 from jepaflow.configs.model import ModelConfig
 from jepaflow.configs.names import resolve
+from jepaflow.configs.own_code import is_own
 from jepaflow.models.encoders.base import Encoder
+from jepaflow.models.encoders.own import OwnEncoder
 from jepaflow.models.inputs import InputSpec
 
 ENCODERS = {
@@ -15,6 +17,8 @@ SIGNAL_ENCODERS = {"convnet": "jepaflow.models.encoders.convnet1d:ConvNet1d", "v
 
 
 def build_encoder(config: ModelConfig, spec: InputSpec) -> Encoder:
+    if is_own(config.encoder):
+        return OwnEncoder(config, spec)
     if spec.kind == "signal":
         return resolve(config.encoder, SIGNAL_ENCODERS, "model.encoder (for signals)")(config, spec)
     return resolve(config.encoder, ENCODERS, "model.encoder")(config, spec)

@@ -16,6 +16,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.masks import BlockMasks
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.objectives.ema import ema_momentum, follow, target_of
+from jepaflow.models.statistics.distributed import shared
 from jepaflow.models.views import image_views
 
 
@@ -61,12 +62,16 @@ class IJepa(Objective):
         masks = self.masks.draw(len(batch) if self.training else 1, generator)
         context = masks.context.to(images.device).expand(len(batch), -1)
         targets = masks.targets.to(images.device).expand(len(batch), -1, -1)
+        prediction, target, features = shared(self._latents, images, context, targets)
+        loss = functional.smooth_l1_loss(prediction, target)
+        return Outcome(loss, {"prediction": loss}, prediction, target, features)
+
+    def _latents(self, images: Tensor, context: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with torch.no_grad():
             features, latents = self.target(images)
             target = take(functional.layer_norm(latents.float(), latents.shape[-1:]), targets.flatten(1))
         prediction = self.predictor(self.context(self.target.normalise(images), context), context, targets).float()
-        loss = functional.smooth_l1_loss(prediction, target)
-        return Outcome(loss, {"prediction": loss}, prediction, target, features)
+        return prediction, target, features
 
     def after_step(self, step: int, total_steps: int) -> float:
         momentum = ema_momentum(self.config.model, step, total_steps)

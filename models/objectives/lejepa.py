@@ -11,6 +11,7 @@ from jepaflow.models.encoders.registry import build_encoder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.objectives.sigreg import sigreg
+from jepaflow.models.statistics.distributed import shared
 from jepaflow.models.views import image_views
 
 
@@ -43,7 +44,7 @@ class LeJepa(Objective):
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
         views = self.views(batch, generator)
-        features, _ = self.backbone(views.flatten(0, 1))
+        features = shared(lambda rows: self.backbone(rows)[0], views.flatten(0, 1))
         projections = self.projector(features).unflatten(0, views.shape[:2])
         return lejepa_outcome(projections, features[: len(batch)], self.config.model, generator)
 
