@@ -1,41 +1,82 @@
 """The main flow: from data to a verified, registered encoder."""
 
-import time
+import contextlib
 
 from prefect import flow
-from prefect.states import Completed, Failed, State
+from prefect.states import State
 from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.utilities.annotations import quote
 
+from jepaflow.configs.files import locked
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.workspace import RunFolder, Workspace
 from jepaflow.flows.rounds import evaluate, train_rounds
-from jepaflow.flows.runtime.supervision import supervised
-from jepaflow.flows.runtime.workers import TASK_THREADS, site_workers
-from jepaflow.tasks.data.task import prepare
-from jepaflow.tasks.federation.task import fault_report, shard_weights
+from jepaflow.flows.runtime.endings import announce, ending, run_name
+from jepaflow.flows.runtime.launch import requested_config, start_time, verdict_of
+from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.flows.runtime.supervision import LiveRun, supervised
+from jepaflow.tasks.data.arrivals import StillArriving
+from jepaflow.tasks.federation.asking import MOST_SITES_AT_ONCE
+from jepaflow.tasks.federation.placement import Placement
+from jepaflow.tasks.federation.task import fault_report, prepare, shard_weights
+from jepaflow.tasks.housekeeping.skipping import Inputs, NothingToDo, alone, record_skip
 from jepaflow.tasks.tracking.results import Results
 from jepaflow.tasks.tracking.task import open_run, register_model, report
 from jepaflow.tasks.verification.task import probe, verify_model
 
 
-@flow(name="pretrain", flow_run_name="{config.name}", task_runner=ThreadPoolTaskRunner(TASK_THREADS))
-def pretrain(config: Config, resume: str | None = None, began: float | None = None) -> State:
-    """Ends in a state named after the run's status, whose result is the run's Summary."""
-    began = began or time.time()
-    folder = Workspace.current().find_run(resume) if resume else open_run(config, prepare(config))
-    with site_workers() as workers, supervised(folder, workers, began) as live:
-        first, last = train_rounds(live, shard_weights(folder))
+@flow(
+    name="pretrain",
+    flow_run_name=run_name,
+    task_runner=ThreadPoolTaskRunner(MOST_SITES_AT_ONCE),  # a thread waits for each site, and is made only then
+    on_completion=[announce],
+    on_failure=[announce],
+    on_crashed=[announce],
+)
+def pretrain(
+    config: str | Config = "digits", set: list[str] | None = None, if_changed: bool = False, resume: str | None = None
+) -> State:
+    """Train an encoder, verify it and register it.
 
-        probed = probe.submit(folder)
-        trained, untrained = evaluate(live, last, final=True), evaluate(live, first, final=True)
-        probing, neighbours = probed.result()
-        findings = fault_report(folder, live.traces)
-        verification = verify_model(folder, trained, untrained, probing.gain, findings)
-        registration = register_model(folder, workers) if verification.passed else None
+    Args:
+        config: A preset, a YAML file, or a whole config.
+        set: Changes to it, each KEY=VALUE, such as train.lr=1e-3.
+        if_changed: Skip the run if config, data and labels are as last time, and leave files still being written.
+        resume: A run to go on with, in its own config: its id, or `last`.
+    """
+    began, workspace, config = start_time(), Workspace.current(), requested_config(config, set, resume)
+    if resume and (verdict := verdict_of(workspace.find_run(resume))):
+        return ending(verdict)
+    try:
+        with alone(config, workspace) if if_changed else contextlib.nullcontext(), placement_for(config) as placement:
+            folder = workspace.find_run(resume) if resume else begin(config, placement, workspace, if_changed)
+            with supervised(folder, placement, began) as live:
+                return ending(report(folder, quote(learn(live)), live.mirror, began))  # type: ignore[call-overload]
+    except (NothingToDo, StillArriving) as why:
+        return ending(record_skip(config, why, workspace, began))
 
-        traces = live.traces.through(last.round)
-        results = Results(findings, traces, trained, untrained, probing.probes, neighbours, verification, registration)
-        summary = report(folder, quote(results), live.mirror, began)  # type: ignore[call-overload]
-    ending = Completed if summary.passed else Failed
-    return ending(name=summary.status.capitalize(), message=summary.reason, data=summary)
+
+def begin(config: Config, placement: Placement, workspace: Workspace, if_changed: bool) -> RunFolder:
+    with locked(workspace.lock("cache"), shared=True):  # until the run's folder tells gc what data it needs
+        data = prepare(config, placement, unattended=if_changed)
+        inputs = Inputs.of(config, data.fingerprint)
+        if if_changed:
+            inputs.require_change(workspace)
+        folder = open_run(config, data)
+    inputs.save(folder)
+    return folder
+
+
+def learn(live: LiveRun) -> Results:
+    folder, workers = live.folder, live.workers
+    first, last = train_rounds(live, shard_weights(folder))
+
+    probed = probe.submit(folder, workers)
+    trained, untrained = evaluate(live, last, final=True), evaluate(live, first, final=True)
+    probing, neighbours = probed.result()
+    findings = fault_report(folder, live.traces)
+    verification = verify_model(folder, trained, untrained, probing.gain, findings)
+    registration = register_model(folder, workers) if verification.passed else None
+
+    traces = live.traces.through(last.round)
+    return Results(findings, traces, trained, untrained, probing.probes, neighbours, verification, registration)

@@ -8,6 +8,7 @@ from jepaflow.configs.loading import DEFAULT_PRESET, PRESETS, ConfigSource, Over
 from jepaflow.configs.schema import Config
 from jepaflow.configs.workspace import Workspace
 from jepaflow.flows.runtime import launch
+from jepaflow.flows.runtime.torchrun import take_torchrun_role
 from jepaflow.tasks.tracking.summary import Summary
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -19,14 +20,19 @@ def run(
     data: Paths | None = None,
     set: Overrides = (),
     resume: str | None = None,
+    if_changed: bool = False,
 ) -> Summary:
     """Train, verify and register, as `jepaflow run` does, and return the summary.
 
     `config_or_preset` is a preset's name, a YAML file, a mapping, or an earlier run whose config is used again. `set`
     maps dotted keys to values. A rejected or aborted run returns too: look at `.status`. Bad input raises InputError.
+    With `if_changed`, the status is `skipped` where an earlier run had the same config, data and labels.
     """
+    take_torchrun_role()
     if resume is None:
-        return launch.start(resolve_config(config_or_preset, data, set))
+        return launch.start(resolve_config(config_or_preset, data, set), if_changed)
+    if if_changed:
+        raise InputError("--if-changed is for a new run. Leave out --resume.")
     if config_or_preset is not None or data or set:
         raise InputError(
             f"--resume keeps the run's config. To change it, start a new run: jepaflow run {resume} --set…"

@@ -1,31 +1,55 @@
 """Starting the main flow from a command or from Python."""
 
+import contextlib
+import contextvars
 import importlib
 import sys
 import time
 
 from jepaflow.configs.errors import InputError
-from jepaflow.configs.loading import load_config
+from jepaflow.configs.loading import ConfigSource, Overrides, load_config
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import RunFolder
-from jepaflow.flows.runtime.session import prefect_session
-from jepaflow.flows.runtime.workers import site_workers
+from jepaflow.configs.workspace import RunFolder, Workspace
+from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.flows.runtime.session import outcome, prefect_session
+from jepaflow.tasks.housekeeping.webhook import webhook_url
 from jepaflow.tasks.tracking.summary import Summary
 
+_began: contextvars.ContextVar[float | None] = contextvars.ContextVar("began", default=None)
 
-def start(config: Config) -> Summary:
+
+def start(config: Config, if_changed: bool = False) -> Summary:
     """A rejected or aborted run returns its summary; a failed one raises, with `run_folder` on the exception."""
     check_sources(config)
-    return _launch(config, None)
+    webhook_url(config.notify)
+    return _launch(config, None, if_changed)
 
 
 def resume(folder: RunFolder) -> Summary:
-    if folder.is_live():
-        raise InputError(f"run {folder.id} is still running. Wait for it, or stop it first.")
-    if folder.summary.exists() and (summary := Summary.read(folder.summary)).status not in ("failed", "aborted"):
+    if summary := verdict_of(folder):
         print(f"Run {folder.id} had already finished, so nothing was resumed. This is its verdict.", file=sys.stderr)
         return summary
-    return _launch(load_config(folder.config), folder)
+    return _launch(load_config(folder.config), folder, if_changed=False)
+
+
+def verdict_of(folder: RunFolder) -> Summary | None:
+    """None for a run that can be resumed."""
+    if folder.is_live():
+        raise InputError(f"run {folder.id} is still running. Wait for it, or stop it first.")
+    summary = Summary.read(folder.summary) if folder.summary.exists() else None
+    return summary if summary and summary.finished else None
+
+
+def requested_config(config: ConfigSource, overrides: Overrides | None, resume: str | None) -> Config:
+    """The config that the main flow's parameters stand for."""
+    if resume:
+        return load_config(Workspace.current().find_run(resume).config)
+    return config if isinstance(config, Config) and not overrides else load_config(config, overrides or ())
+
+
+def start_time() -> float:
+    """When the command began, or now for a flow that Prefect started."""
+    return _began.get() or time.time()
 
 
 def check_sources(config: Config) -> None:
@@ -33,24 +57,21 @@ def check_sources(config: Config) -> None:
         raise InputError("data.source: is not set. Give the data with --data PATH.")
 
 
-def _launch(config: Config, resumed: RunFolder | None) -> Summary:
+def _launch(config: Config, resumed: RunFolder | None, if_changed: bool) -> Summary:
     def load_libraries() -> None:
         importlib.import_module("jepaflow.flows.pretrain")
         importlib.import_module("jepaflow.tasks.tracking.client").mlflow_client()
         if resumed:
             _warn_of_other_hardware(resumed)
 
-    began = time.time()
     print("Starting Prefect, MLflow and the site workers…", file=sys.stderr)
-    with site_workers(), prefect_session(load_libraries):
+    with contextlib.ExitStack() as stack:
+        stack.callback(_began.reset, _began.set(time.time()))
+        stack.enter_context(placement_for(config))
+        stack.enter_context(prefect_session(load_libraries))
         from jepaflow.flows.pretrain import pretrain
 
-        state = pretrain(config, resumed.id if resumed else None, began, return_state=True)
-        result = state.result(raise_on_failure=False)
-    if isinstance(result, BaseException):
-        raise result
-    assert isinstance(result, Summary)
-    return result
+        return outcome(pretrain(config, None, if_changed, resumed.id if resumed else None, return_state=True))
 
 
 def _warn_of_other_hardware(folder: RunFolder) -> None:

@@ -7,10 +7,12 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
 from jepaflow.configs.files import is_locked, locked
+from jepaflow.flows.runtime.importing import uncollected
 from jepaflow.flows.runtime.prefect_server import SHUTDOWN_SECONDS, ServerFiles
 
 SETTINGS = {
@@ -24,6 +26,7 @@ SETTINGS = {
 }
 # Time for the last user's events to pass through the server's queues.
 LAST_EVENTS_SECONDS = 0.3
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class Host:
@@ -35,15 +38,27 @@ class Host:
     def serve(self, listener: socket.socket) -> None:
         for name, value in (SETTINGS | {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(self.files.home / "ui")}).items():
             os.environ.setdefault(name, value)
-        gc.disable()  # collecting while a hundred thousand objects are imported finds nothing, slowly
-        import uvicorn
-        from prefect.server.api.server import create_app
+        with uncollected():
+            import uvicorn
+            from prefect.server.api.server import create_app
 
-        app = create_app(final=True)
-        gc.freeze()
-        gc.enable()
+            self._create_database()
+            app = create_app()
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         self.server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
         self.server.run([listener])
+
+    def _create_database(self) -> None:
+        database = self.files.home / "prefect.db"
+        # A log left by a database that was deleted would be replayed into ours; SQLite itself knows to drop it.
+        if any(self.files.home.glob(f"{database.name}*")):
+            return
+        try:
+            from jepaflow.flows.runtime.prefect_database import create_database
+
+            create_database(database)
+        except Exception:  # only a short cut: the server then migrates in its own way
+            traceback.print_exc()
 
     def leave_when_alone(self) -> None:
         # A workspace that was deleted has no users either.

@@ -9,8 +9,12 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.workspace import Workspace
 from jepaflow.flows.runtime.launch import check_sources
 from jepaflow.flows.runtime.progress import describe_plan, duration
+from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.federation.preparation import prepare_run, stays_at_sites
 from jepaflow.tasks.federation.run import Run, plan_run
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training, train
@@ -21,17 +25,16 @@ WARM_UP_STEPS = 2
 TIMED_STEPS = 10
 LONGEST_TIMING = 3.0
 # Measured with the presets on two cores: start-up, evaluation and registration; and what a round costs besides steps.
-FIXED_SECONDS = 35
+FIXED_SECONDS = 20
 ROUND_SECONDS = 0.5
 
 
 def preview(config: Config) -> dict[str, Any]:
     """Fills the data cache, which the run then reuses, and times a few steps. No run is recorded."""
     check_sources(config)
-    run = plan_run(config, prepare_data(config, Workspace.current().cache))
-    turns = -(-run.sites_a_round // run.workers)
-    expected = FIXED_SECONDS + config.federation.rounds * (ROUND_SECONDS + turns * run.local_steps * _time_a_step(run))
+    run = plan_run(config, _prepared(config))
     data = run.data
+    expected = _expected_seconds(run) if data.readable else None
     return {
         "dry_run": True,
         "input": data.spec.model_dump(),
@@ -41,13 +44,26 @@ def preview(config: Config) -> dict[str, Any]:
             {"name": site.name, "samples": site.train.count, "held_out": site.holdout.count} for site in data.sites
         ],
         "parameters": run.parameters,
-        "expected_seconds": round(expected),
+        "expected_seconds": expected,
         "notes": [
             *describe_plan(run),
             f"Cache: {data.cache_bytes / 1e6:,.1f} MB.",
-            f"Expected time: about {duration(expected)}.",
+            f"Expected time: about {duration(expected)}." if expected else "The time depends on the sites' machines.",
         ],
     }
+
+
+def _prepared(config: Config, spec: InputSpec | None = None) -> PreparedData:
+    if not stays_at_sites(config):
+        return prepare_data(config, Workspace.current().cache, spec=spec)
+    with placement_for(config) as placement:
+        return prepare_run(config, placement, spec=spec)
+
+
+def _expected_seconds(run: Run) -> int:
+    turns = -(-run.sites_a_round // run.workers)
+    a_round = ROUND_SECONDS + turns * run.local_steps * _time_a_step(run)
+    return round(FIXED_SECONDS + run.config.federation.rounds * a_round)
 
 
 def _time_a_step(run: Run) -> float:

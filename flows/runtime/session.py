@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jepaflow.configs.workspace import Workspace, turn_telemetry_off
+from jepaflow.flows.runtime.importing import uncollected
 from jepaflow.flows.runtime.prefect_server import LOOPBACK, prefect_server
 
 if TYPE_CHECKING:
@@ -26,12 +28,13 @@ def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[
             _bypass_proxies()
         # Prefect reads its home as it is imported; left alone, it would write to the user's.
         os.environ.setdefault("PREFECT_HOME", str(workspace.prefect))
-        from prefect import settings
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
+        with contextlib.nullcontext() if "prefect.flows" in sys.modules else uncollected():
+            from prefect import settings
+            from prefect.events.worker import EventsWorker
+            from prefect.logging.handlers import APILogWorker
 
-        logging.getLogger("prefect._internal").setLevel(logging.CRITICAL)
-        meanwhile()
+            logging.getLogger("prefect._internal").setLevel(logging.CRITICAL)
+            meanwhile()
         if server:
             server.wait()
             stack.enter_context(settings.temporary_settings({"api.url": f"{server.url}/api", "ui_url": server.url}))

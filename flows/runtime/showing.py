@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from uuid import UUID
 
-from prefect.artifacts import create_markdown_artifact
+from prefect import get_client
+from prefect.client.schemas.actions import ArtifactCreate
+from prefect.runtime import flow_run
 
 from jepaflow.flows.runtime.mlflow_server import mlflow_address
 from jepaflow.tasks.data.wording import printable
@@ -16,10 +19,16 @@ def mlflow_link(run_id: str) -> str:
 
 
 def show_summary(
-    text: str, columns: Sequence[str] = (), rows: Iterable[Sequence[object]] = (), link: str | None = None
+    text: str,
+    columns: Sequence[str] = (),
+    rows: Iterable[Sequence[object]] = (),
+    link: str | None = None,
+    flow_run_id: UUID | None = None,
 ) -> None:
-    """The running flow's artifact: some lines of plain text, a table, and the way to MLflow."""
-    create_markdown_artifact(markdown(text, columns, rows, link), key="summary")
+    """A flow run's artifact, by default the running one's: lines of plain text, a table, and the way to MLflow."""
+    content, owner = markdown(text, columns, rows, link), flow_run_id or UUID(flow_run.id)
+    with get_client(sync_client=True) as client:
+        client.create_artifact(ArtifactCreate(key="summary", type="markdown", data=content, flow_run_id=owner))
 
 
 def markdown(text: str, columns: Sequence[str], rows: Iterable[Sequence[object]], link: str | None) -> str:

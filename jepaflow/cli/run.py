@@ -8,6 +8,7 @@ from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Result
 from jepaflow.configs.errors import InputError
 
 Repeated = Annotated[tuple[str, ...], Parameter(json_list=False)]
+EXIT_CODES = {"rejected": FAILED_CHECKS, "aborted": FAILED_CHECKS, "failed": FAILED}
 
 
 def run(
@@ -17,6 +18,7 @@ def run(
     data: Repeated = (),
     set: Repeated = (),
     dry_run: bool = False,
+    if_changed: bool = False,
     resume: str | None = None,
 ) -> Result:
     """Train an encoder, verify it and register it.
@@ -31,6 +33,8 @@ def run(
         KEY=VALUE, with a YAML value, such as train.lr=1e-3. May be repeated.
     dry_run
         Show what would be trained, and how long it should take.
+    if_changed
+        For cron: skip the run if config, data and labels are as last time, and leave files still being written.
     resume
         Go on with a run that was interrupted: its id, or `last`.
     """
@@ -47,14 +51,13 @@ def run(
         plan = preview(resolved)
         return Result(plan, "\n".join(plan["notes"]))
     try:
-        summary = running.run(config, data=data, set=set, resume=resume)
+        summary = running.run(config, data=data, set=set, resume=resume, if_changed=if_changed)
     except BaseException as error:
         folder = getattr(error, "run_folder", None)
         if folder is None or not folder.summary.exists():
             raise
         summary = Summary.read(folder.summary)
-    exit_code = DONE if summary.passed else FAILED if summary.status == "failed" else FAILED_CHECKS
-    return Result(summary.model_dump(), verdict(summary), exit_code)
+    return Result(summary.model_dump(), verdict(summary), EXIT_CODES.get(summary.status, DONE))
 
 
 def config(config: str | None = None, /, *, data: Repeated = (), set: Repeated = ()) -> Result:

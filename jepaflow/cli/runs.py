@@ -19,10 +19,12 @@ def runs(*, limit: int = 20) -> Result:
     """
     from jepaflow.cli.verdict import table
     from jepaflow.configs.workspace import Workspace
+    from jepaflow.tasks.housekeeping.skipping import last_skips
     from jepaflow.tasks.tracking.wording import figure
 
     workspace = Workspace.current()
-    listed = [_describe(folder) for folder in workspace.runs()[: max(0, limit)]]
+    folders = sorted([*workspace.runs(), *last_skips(workspace)], key=_started, reverse=True)
+    listed = [_describe(folder) for folder in folders[: max(0, limit)]]
     rows = [
         [
             run["run_id"][:8],
@@ -39,6 +41,10 @@ def runs(*, limit: int = 20) -> Result:
     return Result({"runs": listed}, table(columns, rows) if rows else f"No runs in {workspace.path} yet.")
 
 
+def _started(folder: "RunFolder") -> float:
+    return (folder.start if folder.start.exists() else folder.summary).stat().st_mtime
+
+
 def _describe(folder: "RunFolder") -> dict[str, Any]:
     from jepaflow.configs.yaml_reader import read_yaml
     from jepaflow.tasks.tracking.summary import Summary
@@ -48,7 +54,7 @@ def _describe(folder: "RunFolder") -> dict[str, Any]:
     return {
         "run_id": folder.id,
         "name": summary.name if summary else read_yaml(folder.config)["name"],
-        "started": datetime.fromtimestamp(folder.start.stat().st_mtime).astimezone().isoformat(timespec="seconds"),
+        "started": datetime.fromtimestamp(_started(folder)).astimezone().isoformat(timespec="seconds"),
         "status": summary.status if summary else "running" if folder.is_live() else "interrupted",
         "model_uri": summary.model_uri if summary else None,
         "headline": summary.verification["gain"] if summary else None,

@@ -25,7 +25,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
 
 
 def verdict(summary: Summary) -> Group:
-    style = "bold green" if summary.passed else "bold red"
+    style = "bold green" if summary.passed else "bold" if summary.status == "skipped" else "bold red"
     parts: list[RenderableType] = [Text.assemble("\n", (summary.status.upper(), style), " ", printable(summary.reason))]
     alarms = [finding for finding in summary.faults if finding["severity"] in SEVERITY_STYLES]
     for finding in alarms[:MOST_FINDINGS]:

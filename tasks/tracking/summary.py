@@ -17,7 +17,7 @@ class Summary(Value):
     name: str
     status: Status
     reason: str
-    report: str
+    report: str | None
     model_uri: str | None
     weights_hash: str | None
     journal_head: str | None
@@ -38,3 +38,8 @@ class Summary(Value):
     @property
     def passed(self) -> bool:
         return self.status in ("promoted", "registered")
+
+    @property
+    def finished(self) -> bool:
+        """Whether there is nothing left to resume."""
+        return self.status not in ("failed", "aborted")

@@ -1,0 +1,78 @@
+"""How a run of the main flow is named, how it ends, and who hears of it."""
+
+import contextlib
+from typing import Any
+
+from prefect.client.schemas.objects import FlowRun
+from prefect.runtime import flow_run as running
+from prefect.states import Completed, Failed, State
+from prefect.utilities.urls import url_for
+
+from jepaflow.configs.credentials import without_credentials
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.outages import patiently
+from jepaflow.configs.schema import Config
+from jepaflow.flows.runtime.launch import requested_config
+from jepaflow.flows.runtime.showing import mlflow_link, show_summary
+from jepaflow.tasks.housekeeping.webhook import Notice, notify
+from jepaflow.tasks.tracking.summary import Summary
+from jepaflow.tasks.tracking.wording import PROBE_COLUMNS, finding_title, probe_row
+
+
+def run_name() -> str:
+    config = _config(running.parameters)
+    return config.name if config else "unreadable config"
+
+
+def ending(summary: Summary) -> State:
+    """A state named after the run's status, whose result is the summary."""
+    kind = Completed if summary.passed or summary.status == "skipped" else Failed
+    return kind(name=summary.status.capitalize(), message=summary.reason, data=summary)
+
+
+def announce(flow: object, flow_run: FlowRun, state: State) -> None:
+    """A hook, so that whoever started the run's process calls it if that was killed."""
+    config, summary = _config(flow_run.parameters), _summary(state)
+    link = None
+    if summary and summary.status != "skipped":
+        with contextlib.suppress(Exception):  # MLflow may be what broke
+            link = patiently("MLflow", lambda: mlflow_link(summary.run_id), seconds=0)
+    facts = {"status": "failed", "reason": without_credentials(state.message or "")}
+    notice = Notice.model_validate(
+        (summary.model_dump() if summary else facts)
+        | {"name": config.name if config else flow_run.name, "mlflow_url": link, "prefect_url": url_for(flow_run)}
+    )
+    try:
+        rows = map(probe_row, summary.probes if summary else ())
+        show_summary(_text(notice, summary), PROBE_COLUMNS, rows, link, flow_run.id)
+    finally:
+        if config:
+            notify(config.notify, notice)
+
+
+def _config(parameters: dict[str, Any]) -> Config | None:
+    try:
+        return requested_config(parameters["config"], parameters.get("set"), parameters.get("resume"))
+    except InputError:
+        return None
+
+
+def _summary(state: State) -> Summary | None:
+    result = None if state.data is None else state.result(raise_on_failure=False)
+    folder = getattr(result, "run_folder", None)
+    if folder and folder.summary.exists():
+        return Summary.read(folder.summary)
+    return result if isinstance(result, Summary) else None
+
+
+def _text(notice: Notice, summary: Summary | None) -> str:
+    alarms = [finding for finding in summary.faults if finding["severity"] != "info"] if summary else []
+    start = summary.started_from if summary else None
+    places = {"Model": notice.model_uri, "Started from": start, "Report": notice.report, "Run": notice.run_id}
+    return "\n".join(
+        [
+            f"{notice.status.capitalize()}: {notice.reason}",
+            *(f"{finding_title(finding)}: {finding['evidence']} {finding['fix']['text']}" for finding in alarms),
+            *(f"{name}: {place}" for name, place in places.items() if place),
+        ]
+    )
