@@ -5,7 +5,6 @@ dead worker takes milliseconds. When the coordinator's end closes, however it di
 """
 
 import contextlib
-import gc
 import importlib
 import json
 import os
@@ -21,6 +20,7 @@ from typing import Any
 from jepaflow.configs.credentials import without_credentials
 from jepaflow.configs.names import resolve
 from jepaflow.configs.outages import reporting_waits
+from jepaflow.flows.runtime.importing import uncollected
 from jepaflow.tasks.federation.placement import SiteFailure
 
 JOBS = {
@@ -59,10 +59,10 @@ def serve(connection: Connection) -> None:
 
 
 def nurse(control: socket.socket) -> None:
-    for name in JOBS:
-        resolve(name, JOBS, "job")
-    importlib.import_module("torch._dynamo")  # torch's optimizers import it when first built, which takes seconds
-    gc.freeze()
+    with uncollected():
+        for name in JOBS:
+            resolve(name, JOBS, "job")
+        importlib.import_module("torch._dynamo")  # torch's optimizers import it when first built, which takes seconds
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):
         while descriptors := socket.recv_fds(control, 1, 1)[1]:

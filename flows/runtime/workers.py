@@ -1,7 +1,6 @@
 """Placing the sites' work in local worker processes, which can be killed one by one."""
 
 import contextlib
-import contextvars
 import json
 import os
 import signal
@@ -9,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
@@ -20,8 +19,6 @@ from jepaflow.tasks.federation.placement import Reply
 
 # With OpenMP's default spinning, a site whose threads must share their cores with another job runs ten times slower.
 THREAD_SETTINGS = {"GOMP_SPINCOUNT": "5000", "OPENBLAS_NUM_THREADS": "1"}
-# More threads than workers, so that the next site's task is already waiting when a worker comes free.
-TASK_THREADS = 2 * (os.cpu_count() or 1) + 2
 
 
 @dataclass(frozen=True)
@@ -126,20 +123,3 @@ class LocalWorkers:
 
 def local_placement(config: Config) -> LocalWorkers:
     return LocalWorkers()
-
-
-_started: contextvars.ContextVar[LocalWorkers | None] = contextvars.ContextVar("site_workers", default=None)
-
-
-@contextlib.contextmanager
-def site_workers() -> Iterator[LocalWorkers]:
-    """The workers that an outer block started early, or else new ones."""
-    if early := _started.get():
-        yield early
-        return
-    with contextlib.closing(LocalWorkers()) as workers:
-        token = _started.set(workers)
-        try:
-            yield workers
-        finally:
-            _started.reset(token)

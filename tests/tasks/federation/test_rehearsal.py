@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from jepaflow.flows.runtime.workers import site_workers
+from jepaflow.flows.runtime.runners import placement_for
 from jepaflow.tasks.federation.attempts import ask_site, site_request
 from jepaflow.tasks.federation.findings import run_findings
 
@@ -54,7 +54,7 @@ def test_workers_really_die_and_hang_and_a_retry_can_succeed(small_federation):
     federation = small_federation({"federation.quorum": 0.3}, inject=inject)
     config = federation.run.config.federation
     configs = [config, config, config.model_copy(update={"deadline": 1.5, "retries": 0})]
-    with site_workers() as workers:
+    with placement_for(federation.run.config) as workers:
         replies = [
             ask_site(workers, site_request(federation.folder, federation.history, site), configs[site])
             for site in range(3)
