@@ -1,7 +1,6 @@
 """Preparing one site's data where it lies, for a coordinator that cannot read it."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,12 +12,11 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.workspace import Workspace
 from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.heartbeat import beating
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, SiteData, Target
 from jepaflow.tasks.data.selections import Chosen, read_selection, write_selection
 from jepaflow.tasks.data.targets import shared_labels
-
-BEAT_SECONDS = 1.0
 
 
 class PrepareRequest(Value):
@@ -36,6 +34,7 @@ class PrepareRequest(Value):
 class PreparedSite(Value):
     """`sums` are of x and of x², by channel, over the training samples; there are none if `spec` needs none."""
 
+    format: int = 1
     site: SiteData
     fingerprint: str
     spec: InputSpec
@@ -45,11 +44,8 @@ class PreparedSite(Value):
 
 
 def prepare_site(request: PrepareRequest, heartbeat: Callable[[], None]) -> PreparedSite:
-    with ThreadPoolExecutor(1) as thread:  # decoding has no batches to report, and may take hours
-        preparing = thread.submit(prepare_alone, request)
-        while not wait([preparing], BEAT_SECONDS).done:
-            heartbeat()
-    return described(preparing.result(), request)
+    with beating(heartbeat):
+        return described(prepare_alone(request), request)
 
 
 def prepare_alone(request: PrepareRequest) -> PreparedData:

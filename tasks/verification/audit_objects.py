@@ -19,7 +19,7 @@ class _Named:
 
     subject: str
     round: int
-    store: Path
+    store: Path | str
     ref: str | None
     kept: bool
     site: str | None = None
@@ -49,8 +49,9 @@ def _named(folder: RunFolder, run: Run, history: Sequence[RoundRecord]) -> Itera
             corrupt = entry.rejection is not None and entry.rejection.reason == "corrupt_shard"
             kept = number >= first or update in needed
             yield _Named("update", number, folder.store, update, kept, site, frozenset(entry.rebuilt), corrupt)
-            kept = number >= first or state in needed
-            yield _Named("private state", number, folder.site_store(entry.site), state, kept, site)
+            if run.config.runner.kind != "remote":  # whose sites keep theirs
+                kept = number >= first or state in needed
+                yield _Named("private state", number, folder.site_store(entry.site), state, kept, site)
 
 
 def _check(store: Store, ref: str, named: _Named) -> Check:

@@ -41,6 +41,8 @@ def recompute(folder: RunFolder, run: Run, before: RoundRecord, record: RoundRec
 def why_not_replayable(run: Run) -> str | None:
     """A replay pins the run's own thread count; the rest of its environment has to be the same here."""
     then = run.environment
+    if run.config.runner.kind == "remote":
+        return "the samples and the private state are at the remote sites"
     if then.device != "cpu":
         return f"the sites trained on {then.device}, where training is not repeatable to the bit"
     train = run.config.train.model_copy(update={"device": "cpu", "precision": then.precision, "threads": then.threads})

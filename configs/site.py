@@ -1,0 +1,81 @@
+"""A remote site's own config. Nothing in it is the coordinator's to change."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from jepaflow.configs.anchoring import anchor_paths
+from jepaflow.configs.data import SourceConfig
+from jepaflow.configs.errors import InputError
+from jepaflow.configs.explain import explain
+from jepaflow.configs.federation import PublicKey
+from jepaflow.configs.section import Section
+from jepaflow.configs.sharding import check_url
+from jepaflow.configs.yaml_reader import read_yaml
+
+# A site's name is a folder in the bucket, and stands in its access policy.
+SITE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+
+
+class SiteSignals(Section):
+    ecg: str | tuple[str, ...] | None = None
+    ppg: str | tuple[str, ...] | None = None
+    csv_rate: PositiveFloat | None = None
+
+
+class SiteSource(SourceConfig):
+    """Each key means what it does in a run's `data`."""
+
+    source: str | tuple[str, ...]
+    kind: Literal["image", "signal"] = "image"
+    signals: SiteSignals = SiteSignals()
+    on_unreadable: Literal["error", "skip"] = "error"
+
+
+class SiteTraining(Section):
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    ranks: PositiveInt = 1
+
+
+class Limits(Section):
+    fewest_samples: int = Field(10, ge=2)
+    model_megabytes: PositiveFloat = 4000
+    seconds: PositiveFloat | None = None
+    threads: PositiveInt | None = None
+
+
+class SiteSettings(Section):
+    format: Literal[1] = 1
+    name: Annotated[str, Field(pattern=f"^{SITE_NAME}$")]
+    store: str
+    coordinator: PublicKey
+    private_key: str
+    data: SiteSource
+    train: SiteTraining = SiteTraining()
+    limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _store_is_a_url(self) -> Self:
+        check_url("store", self.store)
+        return self
+
+
+def load_site(path: Path) -> SiteSettings:
+    if not path.is_file():
+        raise InputError(f"{path}: there is no such file. `jepaflow site init` writes one.")
+    tree = read_yaml(path)
+    if not isinstance(tree, dict):
+        raise InputError(f"{path}: a site's config is a mapping of keys to values. `jepaflow site init` writes one.")
+    return site_settings(tree, path)
+
+
+def site_settings(tree: dict[str, Any], path: Path) -> SiteSettings:
+    """Paths are relative to `path`, the file of `tree`. A section whose keys are all commented out is absent."""
+    tree, folder = {key: value for key, value in tree.items() if value is not None}, path.resolve().parent
+    anchor_paths(tree, folder)
+    try:
+        settings = SiteSettings.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error, SiteSettings)}") from None
+    return settings.model_copy(update={"private_key": str(folder / Path(settings.private_key).expanduser())})

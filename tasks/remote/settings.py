@@ -1,0 +1,85 @@
+"""The keys of a run's config that a site takes from the coordinator: numbers, switches and built-in names."""
+
+import functools
+import typing
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from jepaflow.configs.explain import explain
+from jepaflow.configs.model import ModelConfig, ViewsConfig
+from jepaflow.configs.schema import Config
+from jepaflow.configs.site import SiteSettings
+from jepaflow.configs.spectral import SpectralConfig
+from jepaflow.configs.training import TrainConfig
+from jepaflow.models.encoders.registry import ENCODERS
+from jepaflow.models.objectives.registry import OBJECTIVES
+from jepaflow.tasks.remote.letters import Settings
+from jepaflow.tasks.training.optimizers import OPTIMIZERS
+
+# `hf` is left out: it builds whatever network a description names.
+NAMES: dict[str, Collection[str]] = {
+    "model.objective": OBJECTIVES.keys(),
+    "model.encoder": ENCODERS.keys() - {"hf"},
+    "train.optimizer": OPTIMIZERS.keys(),
+}
+
+
+class Refusal(Exception):
+    """Why a site will not do as it was asked. The text goes back to the coordinator, so it holds nothing private."""
+
+
+def _takes_text(annotation: Any) -> bool:
+    return annotation in (str, Any) or any(map(_takes_text, typing.get_args(annotation)))
+
+
+def _numbers(name: str, section: type[BaseModel], but: Collection[str] = ()) -> Iterator[str]:
+    """A section's keys that take no free text."""
+    fields = section.model_fields.items()
+    return (f"{name}.{key}" for key, field in fields if key not in but and not _takes_text(field.annotation))
+
+
+KEYS = (
+    "seed",
+    *NAMES,
+    *_numbers("views", ViewsConfig),
+    *_numbers("model", ModelConfig),
+    *_numbers("train", TrainConfig, but=("ranks", "threads")),
+    *_numbers("spectral", SpectralConfig),
+    "spectral.attributes",  # only compared with the names of the site's labels
+    *(f"data.{key}" for key in ("kind", "image_size", "channels", "holdout", "subset_frac")),
+    *(f"data.signals.{key}" for key in ("rate", "window", "stride", "ecg_band", "ppg_band")),
+    *(f"federation.{key}" for key in ("rounds", "proximal", "compression", "topk")),
+    *(f"sharding.{key}" for key in ("strategy", "shards", "parity")),
+)
+
+
+def settings_of(config: Config) -> Settings:
+    return {key: functools.reduce(getattr, key.split("."), config) for key in KEYS}
+
+
+def check_settings(settings: Settings) -> None:
+    for key, value in settings.items():
+        if key not in KEYS:
+            raise Refusal(f"{key!r:.80} is not a setting that a site takes. Do both ends run the same jepaflow?")
+        if key in NAMES and not (isinstance(value, str) and value in NAMES[key]):
+            raise Refusal(f"{key}: a remote site runs only these, which are built in: {', '.join(sorted(NAMES[key]))}")
+
+
+def config_at_site(settings: Settings, site: SiteSettings) -> Config:
+    """The coordinator's settings, once checked, with the site's own data and hardware."""
+    check_settings(settings)
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, last = key.split(".")
+        functools.reduce(lambda node, name: node.setdefault(name, {}), sections, tree)[last] = value
+    try:
+        config = Config.model_validate(tree)
+    except ValidationError as error:
+        raise Refusal(explain(error)) from None
+    if config.data.kind != site.data.kind:
+        raise Refusal(f"data.kind: the run is for {config.data.kind}s, and the site's config says {site.data.kind}s")
+    signals = config.data.signals.model_copy(update=dict(site.data.signals))
+    data = config.data.model_copy(update=dict(site.data) | {"signals": signals})
+    return config.model_copy(update={"data": data, "train": config.train.model_copy(update=dict(site.train))})

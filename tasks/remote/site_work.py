@@ -1,0 +1,206 @@
+"""A site's side of each job: an order becomes the request that a local worker gets, and its reply is made fit to leave.
+
+The site keeps a run folder of its own, so the job is the very function that runs in every other placement.
+"""
+
+import contextlib
+import math
+import re
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from jepaflow.configs.data import MAX_CHANNELS, MAX_IMAGE_SIZE
+from jepaflow.configs.files import write_atomically
+from jepaflow.configs.schema import Config
+from jepaflow.configs.section import Value
+from jepaflow.configs.site import SiteSettings
+from jepaflow.configs.workspace import RunFolder
+from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.at_site import PreparedSite, PrepareRequest
+from jepaflow.tasks.data.hashing import name_of
+from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.faults.trace import Trace
+from jepaflow.tasks.federation.messages import SiteReply, SiteRequest
+from jepaflow.tasks.federation.placement import Placement, Reply
+from jepaflow.tasks.federation.run import Run, save_run
+from jepaflow.tasks.remote.bucket import Mailbox, shelf_store
+from jepaflow.tasks.remote.letters import Answer, Compare, Failure, Measure, Order, Prepare, Train, Trained, Work
+from jepaflow.tasks.remote.settings import Refusal, config_at_site
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.training.environment import Environment, current_environment, usable_cores
+from jepaflow.tasks.verification.candidate import Candidate
+from jepaflow.tasks.verification.probe_sums import ScoreRequest
+from jepaflow.tasks.verification.site import ComparisonRequest, EvaluationRequest, Sums
+
+PARTS = ("train", "holdout", "labelled")
+# A run's private state is kept so long after its last round, for the coordinator to resume it.
+KEPT_SECONDS = 30 * 86400
+
+
+def without_detail(error: str) -> str:
+    """An error's text may quote a path, a record's name or a value. Only its type leaves the site."""
+    kind = re.match(r"[A-Za-z]{1,40}(?=: )", error)
+    return f"{kind[0] if kind else 'an error'}, whose text is in the site's log"
+
+
+class SiteWork:
+    """Does one order at a time, in `home`. `log` is for what must stay at the site."""
+
+    def __init__(self, site: SiteSettings, home: Path, workers: Placement, log: Callable[[str], None]) -> None:
+        self._site, self._home, self._workers, self._log = site, home, workers, log
+        self._fetched, self._scratch = Store(str(home / "fetched")), Store(str(home / "scratch"))
+
+    def do(self, order: Order) -> Answer:
+        """Raises Refusal, or a SiteFailure whose evidence is private."""
+        work = order.work
+        self._scratch.clear()
+        if isinstance(work, Prepare):
+            return Answer(order=order.id, prepared=self._prepare(order, work))
+        if isinstance(work, Train):
+            return Answer(order=order.id, trained=self._train(order, work))
+        parts = (work.ours, work.theirs) if isinstance(work, Compare) else (work,)
+        requests = [self._evaluation(part) for part in parts]
+        self._fetch(order, [ref for part in parts for ref in (part.weights, part.readouts) if ref])
+        if isinstance(work, Compare):
+            request: Value = ComparisonRequest(ours=requests[0], theirs=requests[1])
+        elif work.readouts:
+            self._fetched.copy(work.readouts, self._scratch)
+            request = ScoreRequest(**dict(requests[0]), readouts=work.readouts)
+        else:
+            request = requests[0]
+        ref = self._run(order, request, Sums).ref
+        self._send(order, self._scratch, ref)
+        return Answer(order=order.id, sums=ref)
+
+    def _prepare(self, order: Order, work: Prepare) -> PreparedSite:
+        config, fewest = config_at_site(work.settings, self._site), self._site.limits.fewest_samples
+        if work.spec:
+            self._check_spec(work.spec)
+        asked = {"spec": work.spec, "rule": work.rule, "targets": work.targets, "fewest": fewest}
+        request = PrepareRequest.model_validate(
+            asked | {"site": self._site.name, "seed": config.seed, "data": config.data}
+        )
+        prepared = self._run(order, request, PreparedSite)
+        self._check_crowd(prepared.site.train.count, "to train on")
+        kept = prepared.model_copy(update={"targets": prepared.targets if work.targets is None else work.targets})
+        token = name_of(kept.model_dump_json())
+        (self._home / "prepared").mkdir(exist_ok=True)
+        write_atomically(self._home / "prepared" / f"{token}.json", kept.model_dump_json())
+        pathless = {part: getattr(prepared.site, part).model_copy(update={"path": token}) for part in PARTS}
+        return prepared.model_copy(update={"site": prepared.site.model_copy(update=pathless)})
+
+    def _train(self, order: Order, work: Train) -> Trained:
+        (config, prepared, environment), folder = self._opened(work), RunFolder(self._home / "runs" / work.run)
+        self._check_crowd(min(prepared.site.train.count, work.steps * config.train.batch_size), "in this round")
+        if not folder.path.exists():
+            self._forget_old_runs()
+        data = PreparedData(
+            fingerprint=prepared.fingerprint,
+            spec=work.spec,
+            sites=(prepared.site,) * (work.site + 1),  # its place among the sites seeds its batches and views
+            reference=None,
+            targets=prepared.targets,
+            holdout_rule=prepared.rule,
+            cache_bytes=0,
+            notes=(),
+        )
+        plan = {"environment": environment, "active": (work.site,), "local_steps": work.steps, "parameters": 0}
+        save_run(folder, Run.model_validate(plan | {"started": order.issued, "config": config, "data": data}))
+        store, private = Store(str(folder.store)), Store(str(folder.site_store(work.site)))
+        if work.state and not private.exists(work.state):
+            raise Refusal("its private state for this run is gone. Start a new run")
+        for ref in set(private.refs()) - {work.state}:
+            private.remove(ref)
+        self._fetch(order, [work.weights])
+        try:
+            self._fetched.copy(work.weights, store)
+            told = work.model_dump(include={"site", "round", "attempt", "weights", "state"})
+            reply = self._run(order, SiteRequest(run_folder=str(folder.path), **told), SiteReply)
+            if reply.update:
+                self._send(order, store, reply.update)
+        finally:
+            store.clear()
+        if reply.failure:
+            self._log(reply.failure.evidence)
+        return Trained(
+            failure=reply.failure and Failure(reason="error", evidence=without_detail(reply.failure.evidence)),
+            trace=self._fit_to_leave(Trace.load(folder.trace(work.site, work.round)), prepared),
+            **reply.model_dump(include={"update", "state", "metrics", "seconds"}),
+        )
+
+    def _fit_to_leave(self, trace: Trace, prepared: PreparedSite) -> Trace:
+        crash = trace.crash and trace.crash.model_copy(update={"message": without_detail(trace.crash.message)})
+        few = prepared.site.holdout.count < prepared.site.fewest
+        return trace.model_copy(update={"crash": crash, "validations": () if few else trace.validations})
+
+    def _evaluation(self, work: Measure) -> EvaluationRequest:
+        config, prepared, environment = self._opened(work)
+        self._check_crowd(prepared.site.train.count, "to train on")
+        if work.job == "evaluate":
+            self._check_crowd(prepared.site.holdout.count, "held out")
+        targets = {target.name: target for target in prepared.targets}
+        if not targets.keys() >= set(work.targets):
+            raise Refusal("it has not prepared the labels that were asked for")
+        return EvaluationRequest(
+            candidate=Candidate(
+                config=config, spec=work.spec, device=environment.device, store=self._fetched.url, weights=work.weights
+            ),
+            site=prepared.site,
+            samples=work.samples,
+            targets=tuple(targets[name] for name in work.targets),
+            threads=environment.threads,
+            scratch=self._scratch.url,
+        )
+
+    def _opened(self, work: Work) -> tuple[Config, PreparedSite, Environment]:
+        """The limit on sums is today's, whatever it was when the data was prepared."""
+        config, limits = config_at_site(work.settings, self._site), self._site.limits
+        path = self._home / "prepared" / f"{work.data}.json"
+        if not path.is_file():
+            raise Refusal("it no longer has the data as it was prepared for this run. Start a new run")
+        prepared = PreparedSite.read(path)
+        if (work.spec.kind, work.spec.shape) != (prepared.spec.kind, prepared.spec.shape):
+            raise Refusal("the model is for samples of another shape than it prepared")
+        site = prepared.site.model_copy(update={"fewest": limits.fewest_samples})
+        threads = min(work.threads, limits.threads or usable_cores())
+        config = config.model_copy(update={"train": config.train.model_copy(update={"threads": threads})})
+        return config, prepared.model_copy(update={"site": site}), current_environment(config, 1)
+
+    def _check_spec(self, spec: InputSpec) -> None:
+        fits = 0 < len(spec.channels) <= MAX_CHANNELS and 0 < math.prod(spec.size) <= MAX_IMAGE_SIZE**2
+        if spec.kind != self._site.data.kind or not fits:
+            raise Refusal(f"it cannot make samples of that kind or shape: its data is {self._site.data.kind}s")
+
+    def _check_crowd(self, samples: int, which: str) -> None:
+        if samples < (fewest := self._site.limits.fewest_samples):
+            raise Refusal(f"it has too few samples {which}, and sends nothing that is computed from under {fewest}")
+
+    def _run(self, order: Order, request: Value, reply: type[Reply]) -> Reply:
+        deadline = min(filter(None, (order.deadline, self._site.limits.seconds)), default=None)
+        return self._workers.call(order.work.job, request, reply, deadline, self._site.name)
+
+    def _fetch(self, order: Order, refs: list[str]) -> None:
+        """What the last order fetched is kept until one needs something new: a round follows its evaluation."""
+        shelf, have = shelf_store(self._site.store, order.shelf, order.patience), set(self._fetched.refs())
+        for ref in have.difference(refs) if not have.issuperset(refs) else ():
+            self._fetched.remove(ref)
+        for ref in set(refs) - have:
+            if shelf.manifest(ref).stored_bytes > (most := self._site.limits.model_megabytes) * 1e6:
+                raise Refusal(f"the model is over its limits.model_megabytes, {most:g}")
+            shelf.copy(ref, self._fetched)
+            try:
+                self._fetched.verify(ref)
+            except BaseException:  # or every retry would find the same damaged copy
+                self._fetched.remove(ref)
+                raise
+
+    def _send(self, order: Order, store: Store, ref: str) -> None:
+        store.copy(ref, Mailbox(self._site.store, self._site.name).outputs(order.id, order.patience))
+
+    def _forget_old_runs(self) -> None:
+        for start in self._home.glob("runs/*/run.json"):
+            with contextlib.suppress(OSError):
+                if time.time() - start.stat().st_mtime > KEPT_SECONDS:
+                    shutil.rmtree(start.parent)

@@ -1,0 +1,116 @@
+import contextlib
+import threading
+import time
+import uuid
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from jepaflow.configs.loading import load_config
+from jepaflow.configs.names import resolve
+from jepaflow.configs.site import site_settings
+from jepaflow.configs.workspace import Workspace
+from jepaflow.flows.runtime.worker import JOBS
+from jepaflow.tasks.federation.attempts import ask_site, round_requests
+from jepaflow.tasks.federation.journal import read_journal
+from jepaflow.tasks.federation.placement import SiteFailure
+from jepaflow.tasks.federation.preparation import prepare_run
+from jepaflow.tasks.federation.rounds import close_round, open_journal
+from jepaflow.tasks.federation.run import plan_run, save_run
+from jepaflow.tasks.federation.screening import screen
+from jepaflow.tasks.remote.keys import coordinator_key_path, create_key, public_text
+from jepaflow.tasks.remote.placement import RemoteSites
+from jepaflow.tasks.remote.serving import Server
+
+SMALL = {
+    "data": {"source": None, "image_size": 8, "holdout": 0.4},
+    "model": {"width": 16, "depth": 2, "projector": [16, 8], "sigreg_directions": 8},
+    "train": {"steps": 16, "batch_size": 16, "threads": 1, "precision": "float32"},
+    "sharding": {"shards": 2},
+}
+
+
+class InThisProcess:
+    """A placement without workers. Jobs take turns, since they seed a generator that threads share."""
+
+    turn = threading.Lock()
+
+    def call(self, job, request, reply, deadline, site=""):
+        try:
+            with self.turn:
+                return resolve(job, JOBS, "job")(request, lambda: None)
+        except Exception as error:
+            raise SiteFailure("error", f"{type(error).__name__}: {error}") from error
+
+
+class Study:
+    """Two sites with digits in class folders, and a folder for a bucket. South has no 0, and three of a rare class."""
+
+    def __init__(self, folder):
+        self.folder, self.url = folder, f"file://{folder}/bucket"
+        self.coordinator = create_key(coordinator_key_path())
+        self.keys = {name: create_key(folder / f"{name}.key") for name in ("north", "south")}
+        digits = load_digits()
+        for place in np.flatnonzero(digits.target < 4)[:600]:
+            label = digits.target[place]
+            site = "south" if place % 2 and label else "north"
+            name = "rare-illness" if site == "south" and place < 12 else f"digit-{label}"
+            (folder / site / name).mkdir(parents=True, exist_ok=True)
+            picture = Image.fromarray((digits.images[place] * 15).astype(np.uint8))
+            picture.save(folder / site / name / f"patient-{place}.png")
+
+    def site(self, name, **changes):
+        tree = {"name": name, "store": self.url, "coordinator": public_text(self.coordinator), "private_key": "key"}
+        return site_settings(tree | {"data": {"source": name}} | changes, self.folder / "site.yaml")
+
+    @contextlib.contextmanager
+    def serving(self, name, **changes):
+        server = Server(self.site(name, **changes), self.keys[name], InThisProcess())
+        thread = threading.Thread(target=server.serve)
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+            thread.join()
+
+    def config(self, changes=None, *, remote=True):
+        sites = {
+            name: {"key": public_text(key)} if remote else {"source": str(self.folder / name)}
+            for name, key in self.keys.items()
+        }
+        runner = {"store": self.url} if remote else {}
+        tree = SMALL | {"extends": "digits", "federation": {"sites": sites, "rounds": 2}, "runner": runner}
+        return load_config(tree, changes or {})
+
+    @contextlib.contextmanager
+    def opened(self, config):
+        """A run, with its round 0."""
+        remote = config.runner.kind == "remote"
+        with (
+            contextlib.closing(RemoteSites(config)) if remote else contextlib.nullcontext(InThisProcess()) as placement
+        ):
+            folder = Workspace.current().run_folder(uuid.uuid4().hex)
+            run = plan_run(config, prepare_run(config, placement))
+            save_run(folder, run)
+            open_journal(folder, run)
+            yield folder, run, placement
+
+    def round(self, folder, run, placement):
+        history = read_journal(folder)
+        requests, _ = round_requests(folder, run, history)
+        names = [site.name for site in run.data.sites]
+        replies = [ask_site(placement, request, run.config.federation, names[request.site]) for request in requests]
+        return close_round(folder, run, screen(folder, run, history, replies), [], time.time())
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder, threads = tmp_path_factory.mktemp("study"), torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JEPAFLOW_WORKSPACE", str(folder / "workspace"))
+        yield Study(folder)
+    torch.set_num_threads(threads)

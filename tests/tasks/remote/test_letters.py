@@ -1,0 +1,36 @@
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jepaflow.tasks.remote.keys import public_text
+from jepaflow.tasks.remote.letters import Answer, BadSignature, Order, opened, sealed
+
+KEY = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
+ANSWER = Answer(order="a" * 32, sums="b" * 64)
+LETTER = sealed(ANSWER, KEY)
+
+
+def test_a_letter_has_its_signature_on_the_first_line_and_opens_as_it_was_sealed():
+    signature, body = LETTER.split(b"\n")
+    KEY.public_key().verify(bytes.fromhex(signature.decode()), b"jepaflow answer\n" + body)
+    assert opened(LETTER, Answer, public_text(KEY)) == ANSWER
+
+
+@given(st.integers(LETTER.index(b"\n"), len(LETTER) - 1), st.integers(0, 7))
+def test_no_bit_of_a_letter_can_change(place, bit):
+    changed = bytearray(LETTER)
+    changed[place] ^= 1 << bit
+    with pytest.raises(BadSignature):
+        opened(bytes(changed), Answer, public_text(KEY))
+
+
+@given(st.binary())
+def test_anything_else_is_a_bad_signature(content):
+    with pytest.raises(BadSignature):
+        opened(content, Answer, public_text(KEY))
+
+
+def test_an_answers_signature_is_no_good_for_an_order():
+    with pytest.raises(BadSignature):
+        opened(LETTER, Order, public_text(KEY))
