@@ -37,18 +37,24 @@ class Host:
         self._hub, self._link, self._started = hub, f"link{number}", []
         self._holder = _hold(*hub, "unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc")
         [first] = Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children").read_text().split()
-        self._enter = ("nsenter", "-t", first, "--preserve-credentials", "-U", "-n", "-u", "-p", "-m")
+        self.enter = ("nsenter", "-t", first, "--preserve-credentials", "-U", "-n", "-u", "-p", "-m")
         home.mkdir(parents=True)
         _check(*hub, "ip", "link", "add", self._link, "type", "veth", "peer", "name", "eth0", "netns", first)
         _check(*hub, "ip", "link", "set", self._link, "master", "bridge0", "up")
         up = f"ip link set lo up && ip addr add {self.address}/24 dev eth0 && ip link set eth0 up && hostname {name}"
-        _check(*self._enter, "sh", "-c", up)
+        _check(*self.enter, "sh", "-c", up)
+        # It knows its own name, and asks nobody for another.
+        names = {"hosts": f"127.0.0.1 localhost\n{self.address} {name}\n", "resolv.conf": "nameserver 127.0.0.1\n"}
+        for file, text in names.items():
+            (own := home.with_name(f"{name}.{file}")).write_text(text)
+            if Path("/etc", file).exists():
+                _check(*self.enter, "mount", "--bind", own, Path("/etc", file))
 
     def start(self, *command, env=None, **options):
         """Like Popen, in the host's home. `env` adds to the test's environment, from which proxies are dropped."""
         inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         env = inherited | {"HOME": self.home, "PATH": PATH} | (env or {})
-        line = [*self._enter, "env", "-C", options.pop("cwd", self.home), *command]
+        line = [*self.enter, "env", "-C", options.pop("cwd", self.home), *command]
         process = subprocess.Popen(
             [*map(str, line)], env={name: str(value) for name, value in env.items()}, text=True, **options
         )
@@ -66,9 +72,14 @@ class Host:
         roots = [psutil.Process(each.pid) for each in (self._holder, *self._started) if each.poll() is None]
         return [process for root in roots for process in root.children(recursive=True)]
 
+    def tries_to_leave(self):
+        """How often something on this host has asked for an address outside its network."""
+        lines = self.run("cat", "/proc/net/snmp").stdout.splitlines()
+        return int(dict(zip(lines[0].split(), lines[1].split(), strict=True))["OutNoRoutes"])
+
     def hide(self, folder):
         """From now on this host sees an empty folder of its own there."""
-        _check(*self._enter, "mount", "-t", "tmpfs", "tmpfs", folder)
+        _check(*self.enter, "mount", "-t", "tmpfs", "tmpfs", folder)
 
     def cut(self):
         """Pull its cable. Its processes go on."""
