@@ -44,6 +44,7 @@ ANCHORS: dict[str, Anchor] = {
     **dict.fromkeys(OWN_CODE_KEYS, anchored),
     "model.init": _starting_point,
     "train.optimizer": _python_file,
+    "workload.network": _python_file,
 }
 
 

@@ -1,9 +1,10 @@
 """A run's whole config. Every key has a default."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from jepaflow.configs.credentials import key_with_credentials
 from jepaflow.configs.data import DataConfig
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.configs.model import ModelConfig, ViewsConfig
@@ -11,16 +12,25 @@ from jepaflow.configs.rehearsal import Injection
 from jepaflow.configs.runner import RunnerConfig
 from jepaflow.configs.schedule import NotifyConfig, ScheduleConfig
 from jepaflow.configs.section import Section
-from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.configs.sharding import ShardingConfig, check_url
 from jepaflow.configs.spectral import SpectralConfig
 from jepaflow.configs.training import TrainConfig
 from jepaflow.configs.verification import VerificationConfig
+from jepaflow.configs.workload import WorkloadConfig
 
 
 class TrackingConfig(Section):
     experiment: str | None = Field(None, min_length=1, description="The MLflow experiment; by default `name`.")
     run_name: str | None = Field(None, description="The MLflow run's name; MLflow picks one if not set.")
     tags: dict[str, str | int | float | bool] = Field({}, description="Further MLflow tags.")
+    artifacts: str | None = Field(
+        None, description="Where a new experiment keeps models and reports, such as `s3://bucket/prefix`."
+    )
+
+    @model_validator(mode="after")
+    def _artifacts_is_a_url(self) -> Self:
+        check_url("artifacts", self.artifacts)
+        return self
 
 
 class RegistryConfig(Section):
@@ -45,6 +55,7 @@ class Config(Section):
     schedule: ScheduleConfig | None = Field(None, description="When `jepaflow up` starts this config.")
     notify: NotifyConfig = NotifyConfig()
     runner: RunnerConfig = RunnerConfig()
+    workload: WorkloadConfig = WorkloadConfig()
 
     @property
     def experiment(self) -> str:
@@ -53,6 +64,14 @@ class Config(Section):
     @property
     def model_name(self) -> str:
         return self.registry.name or self.name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _holds_no_credentials(cls, given: Any) -> Any:
+        """A config is copied to MLflow, Prefect, the report and the model. First, since other errors quote values."""
+        if key := key_with_credentials(given):
+            raise ValueError(f"{key}: holds a password or token, and a config is logged. Keep it in the environment")
+        return given
 
     @model_validator(mode="after")
     def _model_name_fits_a_uri(self) -> Self:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
 
 from jepaflow.configs.section import Section
 
@@ -15,9 +15,7 @@ class TrainConfig(Section):
         "adamw",
         description="`adamw`, `nadamw`, `nesterov`, `muon`, `schedule_free_adamw`, or a submission's `.py` file.",
     )
-    hyperparameters: dict[str, bool | int | float | str | None] = Field(
-        {}, description="What a submission is handed as `hyperparameters`."
-    )
+    hyperparameters: dict[str, JsonValue] = Field({}, description="What a submission is handed as `hyperparameters`.")
     lr: float = Field(2e-3, ge=0, description="The peak learning rate.")
     weight_decay: float = Field(0.05, ge=0, description="On matrices and kernels only; decoupled, but for `nesterov`.")
     momentum: float | None = Field(None, gt=0, lt=1, description="Adam's β₁; by default 0.9, and 0.95 for `muon`.")

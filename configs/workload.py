@@ -1,12 +1,18 @@
 """Config: what makes a config a workload, for `jepaflow check` and `jepaflow sweep`."""
 
-from pydantic import Field
+from pathlib import Path
+
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from jepaflow.configs.section import Section
+
+WORKLOADS = {path.stem: path for path in sorted((Path(__file__).parent / "workloads").glob("*.yaml"))}
 
 
 class WorkloadConfig(Section):
     target: float | None = Field(None, description="The validation score to reach within `train.steps`.")
+    seconds: PositiveFloat | None = Field(None, description="A trial also ends after this much training time.")
+    evaluations: PositiveInt = Field(10, description="How often a trial is scored, besides before its first step.")
     network: str | None = Field(
         None,
         pattern=r"^(mlp|cnn|.+\.py)$",

@@ -1,14 +1,18 @@
 """Objectives by name."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 
 import torch
 
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.names import resolve
+from jepaflow.configs.own_code import is_own
 from jepaflow.configs.schema import Config
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
+from jepaflow.models.objectives.own import own_objective
 from jepaflow.models.seeding import seed_for
 
 OBJECTIVES = {
@@ -26,6 +30,8 @@ _BUILDING = threading.Lock()
 
 
 def objective_class(config: Config) -> type[Objective]:
+    if is_own(config.model.objective):
+        return own_objective(config.model.objective)
     return resolve(config.model.objective, OBJECTIVES, "model.objective")
 
 
@@ -38,6 +44,12 @@ def build_objective(config: Config, spec: InputSpec) -> Objective:
             f"model.objective: {config.model.objective} learns from {build.input_kind}s, and the data is {spec.kind}s. "
             f"Choose from: {', '.join(fitting)}; or start from the preset `images` for images, `ecg-ppg` for signals."
         )
-    with _BUILDING, torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed_for(config.seed, "weights"))
+    with drawing_weights(config.seed):
         return build(config, spec)
+
+
+@contextlib.contextmanager
+def drawing_weights(seed: int) -> Iterator[None]:
+    with _BUILDING, torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed_for(seed, "weights"))
+        yield

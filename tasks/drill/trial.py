@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from jepaflow.configs.schema import Config
 from jepaflow.models.objectives.base import Objective
+from jepaflow.models.objectives.classifier import Classifier
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.drill.case import HEALTHY, Case, Pair, Trial, verdict
 from jepaflow.tasks.drill.distractions import distracted, prepare_network
-from jepaflow.tasks.drill.networks import Classifier
 from jepaflow.tasks.drill.splits import Split, split_of
 from jepaflow.tasks.drill.workloads import config_of, objective_of
 from jepaflow.tasks.faults.diagnosis import diagnose_run

@@ -7,13 +7,16 @@ from torch import nn
 
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
+from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.base import Encoder
+from jepaflow.models.encoders.mlp import Mlp
 from jepaflow.models.encoders.registry import build_encoder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
+from jepaflow.models.objectives.classifier import Classifier
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.drill.case import Case
-from jepaflow.tasks.drill.networks import Classifier, Mlp, SmallResNet
+from jepaflow.tasks.drill.networks import SmallResNet
 
 ROUND_STEPS = 20
 SGD_LR = 0.05
@@ -53,4 +56,5 @@ def objective_of(case: Case, config: Config, spec: InputSpec, classes: int) -> O
             encoder = Mlp(config.model, spec, nn.Sigmoid if case.flaw == "sigmoids" else nn.ReLU)
         else:
             encoder = (SmallResNet if case.workload == "resnet" else build_encoder)(config.model, spec)
-        return Classifier(encoder, spec, classes)
+        backbone = Embedder(spec, encoder, "flatten")
+        return Classifier(backbone, nn.Linear(backbone.features, classes))

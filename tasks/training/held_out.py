@@ -1,10 +1,14 @@
 """The cheap looks at a site's held-out samples that tell overfitting and leakage."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from jepaflow.models.batch import Batch
+from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.faults.recording.split import duplicates
 from jepaflow.tasks.faults.trace import Overlap
 from jepaflow.tasks.training.loop import Training
@@ -29,16 +33,20 @@ def _spaced_rows(samples: SampleSource, count: int) -> np.ndarray:
 @torch.no_grad()
 def validate(training: Training, holdout: SampleSource, like: Batch) -> float:
     """The loss on the same held-out samples and views each time. In eval mode, so that no statistic moves."""
-    objective = training.objective
+    # Whole batches, since some losses depend on the batch's size.
+    batches = max(1, min(VALIDATION_SAMPLES, len(holdout)) // len(like))
+    rows, generator = _spaced_rows(holdout, batches * len(like)), torch.Generator().manual_seed(0)
+    with in_eval_mode(training.objective), training.precision():
+        parts = (holdout.batch(rows[part::batches]).to(like.x.device) for part in range(batches))
+        return sum(training.objective(batch, generator).loss.item() for batch in parts) / batches
+
+
+@contextlib.contextmanager
+def in_eval_mode(objective: Objective) -> Iterator[None]:
     modes = [(module, module.training) for module in objective.modules()]
     objective.eval()
     try:
-        # Whole batches, since some losses depend on the batch's size.
-        batches = max(1, min(VALIDATION_SAMPLES, len(holdout)) // len(like))
-        rows, generator = _spaced_rows(holdout, batches * len(like)), torch.Generator().manual_seed(0)
-        with training.precision():
-            parts = (holdout.batch(rows[part::batches]).to(like.x.device) for part in range(batches))
-            return sum(objective(batch, generator).loss.item() for batch in parts) / batches
+        yield
     finally:
         for module, mode in modes:
             module.training = mode

@@ -24,16 +24,22 @@ OPTIMIZERS = {
 
 @dataclass(frozen=True)
 class Turn:
-    """One step, as its optimizer sees it. `backward` adds the batch's gradients to the parameters'."""
+    """One step, as its optimizer sees it. `backward` adds the batch's gradients to the parameters'.
+
+    An optimizer that makes its own backward passes calls `show_gradients`, if there is one, with theirs in place.
+    """
 
     number: int
     batch: Batch
     lr: float
     backward: Callable[[], Outcome]
+    show_gradients: Callable[[], None] | None = None
 
 
 class Optimizer:
     """Owns a step from clearing the gradients to moving the weights. Its state is named tensors."""
+
+    follows_schedule = True
 
     def __init__(self, model: nn.Module, inner: torch.optim.Optimizer, clip: float | None) -> None:
         self.inner = inner
@@ -53,6 +59,9 @@ class Optimizer:
     def to_evaluation_weights(self) -> bool:
         """Put the weights that are meant for use in the model, until the next step. True if those are other weights."""
         return False
+
+    def evaluated(self, steps_taken: int, metrics: Mapping[str, float]) -> None:
+        """Told each of a trial's evaluations."""
 
     def state(self) -> dict[str, Tensor]:
         return {

@@ -40,6 +40,7 @@ class _BeforeClipping(Optimizer):
 
     def __init__(self, optimizer: Optimizer, recorder: Recorder) -> None:
         self._optimizer, self._recorder = optimizer, recorder
+        self.follows_schedule = optimizer.follows_schedule
 
     def step(self, turn: Turn) -> Outcome:
         def observed() -> Outcome:
@@ -48,7 +49,7 @@ class _BeforeClipping(Optimizer):
             return outcome
 
         self._recorder.lr = turn.lr
-        return self._optimizer.step(replace(turn, backward=observed))
+        return self._optimizer.step(replace(turn, backward=observed, show_gradients=self._recorder.read_gradients))
 
     def to_evaluation_weights(self) -> bool:
         return self._optimizer.to_evaluation_weights()
@@ -94,7 +95,8 @@ def train_recorded(
         recorder.overlaps += check_split(ids, groups, steps.start, train, holdout) if len(holdout) else []
         asked = schedule(recorder.step - 1)
         coverage = Coverage(drawn=len(ids), distinct=len(set(ids.tolist())), available=len(train))
-        facts = {"lr_gain": recorder.lr / asked if asked else 1.0, "coverage": coverage}
+        gain = recorder.lr / asked if asked else 1.0
+        facts = {"lr_gain": gain if training.optimizer.follows_schedule else 0.0, "coverage": coverage}
     trace = recorder.trace(training.total_steps).model_copy(update=facts)
     return Recorded(trace, _means(curves, trace), sum(len(ids) for ids, _ in seen), error)
 
@@ -107,7 +109,8 @@ def _record(step: Step, recorder: Recorder, curves: dict[str, list[float]]) -> f
     outcome, loss = step.outcome, step.outcome.loss.item()
     recorder.end(loss, [step.batch.x], None, outcome.features, outcome.prediction, outcome.target)
     curves["loss"].append(loss)
-    curves["lr"].append(recorder.lr)
+    if not math.isnan(recorder.lr):
+        curves["lr"].append(recorder.lr)
     if step.number % COSINE_PERIOD == 0 or not curves["cosine"]:
         curves["cosine"].append(mean_cosine(outcome.prediction, outcome.target))
     for name, term in outcome.terms.items():

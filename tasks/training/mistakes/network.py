@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Outcome
+from jepaflow.models.statistics.distributed import gathered
 from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.mistakes.scene import Scene, is_trained, weight_layers
 
@@ -88,7 +89,7 @@ def agreement_alone(scene: Scene) -> Training:
     def agreement(_module: nn.Module, _inputs: object, outcome: Outcome) -> Outcome:
         loss = functional.mse_loss(outcome.prediction, outcome.target)
         while targets:
-            latents = targets.pop().float()
+            latents = gathered(targets.pop(), len(outcome.prediction)).float()
             loss = (
                 loss
                 + (functional.layer_norm(latents, latents.shape[-1:]) - outcome.prediction.mean(1, True))
