@@ -42,8 +42,11 @@ def explain(error: ValidationError, root: type[BaseModel] = Config) -> str:
         for (where, _), other in related
         if where == path
     )
-    value = "" if isinstance(problem["input"], dict) else f"{repr(problem['input'])[:80]} does not fit: "
-    return f"{key}: " * bool(key) + value + ", or ".join(wishes) + "."
+    given = problem["input"]
+    value = "" if isinstance(given, dict) else f"{repr(given)[:80]} does not fit: "
+    wanted = ", or ".join(wishes).replace("a valid tuple", "a list, in [ ]").replace("dictionary", "mapping")
+    quotes = isinstance(given, int | float) and "valid string" in wanted
+    return f"{key}: " * bool(key) + value + wanted + "." + " If it is a name, put it in quotes." * quotes
 
 
 def _follow(
@@ -68,6 +71,8 @@ def _follow(
 
 
 def _nearest_key(root: type[BaseModel], path: tuple[str, ...], section: type[BaseModel]) -> str:
+    if ".".join(path) in all_keys():
+        return f"In a file, write it as {': {'.join(path[-1].split('.'))}: …{'}' * path[-1].count('.')}."
     siblings = [*section.model_fields, *(["extends"] if section is Config else [])]
     elsewhere = [key for key in all_keys(root) if key.rsplit(".", 1)[-1] == path[-1]]
     close = difflib.get_close_matches(path[-1], siblings, n=1, cutoff=0.75 if elsewhere else 0.5)

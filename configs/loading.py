@@ -12,10 +12,12 @@ from jepaflow.configs.errors import InputError
 from jepaflow.configs.explain import explain
 from jepaflow.configs.names import suggestion
 from jepaflow.configs.schema import Config
+from jepaflow.configs.workload import WORKLOADS
 from jepaflow.configs.yaml_reader import dump_yaml, parse_yaml, read_yaml
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 DEFAULT_PRESET = "digits"
+BUILT_IN = WORKLOADS | PRESETS
 
 Tree = dict[str, Any]
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -31,7 +33,7 @@ def load_config(source: ConfigSource = DEFAULT_PRESET, overrides: Overrides = ()
         tree, origin = _extend(_plain(source), here, ()), ""
     else:
         path = _find(os.fspath(source), here)
-        tree, origin = _read(path, ()), "" if path in PRESETS.values() else f"{os.fspath(source)}: "
+        tree, origin = _read(path, ()), "" if path in BUILT_IN.values() else f"{os.fspath(source)}: "
     for key, value in parse_overrides(overrides):
         for part in reversed(key.split(".")):
             value = {part: value}
@@ -65,9 +67,9 @@ def _split(override: str) -> tuple[str, Any]:
 
 
 def _find(name: str, folder: Path) -> Path:
-    if name in PRESETS:
-        return PRESETS[name]
-    path = folder / Path(name).expanduser()
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's fails on an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (unlike Path's, this takes any text)
         raise InputError(f"{name}: is a folder, not a config. To train on it: jepaflow run images --data {name}")
     if not os.path.exists(path):  # noqa: PTH110

@@ -12,7 +12,8 @@ from jepaflow.configs.own_code import OWN_CODE_KEYS, import_own, is_own
 def suggestion(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or else all of them."""
     choices = sorted(valid)
-    nearest = difflib.get_close_matches(name, choices, n=1)
+    nearest = [choice for choice in choices if choice.casefold() == name.casefold()]
+    nearest = nearest or difflib.get_close_matches(name, choices, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 

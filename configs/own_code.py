@@ -39,8 +39,8 @@ def own_code(config: "Config") -> dict[str, str]:
     """The keys under which a config names code that is not ours, with what they name."""
     named = {key: str(functools.reduce(getattr, key.split("."), config)) for key in OWN_CODE_KEYS}
     found = {key: name for key, name in named.items() if is_own(name)}
-    optimizer = config.train.optimizer
-    return found | ({"train.optimizer": optimizer} if optimizer.endswith(".py") else {})
+    files = {"train.optimizer": config.train.optimizer, "workload.network": config.workload and config.workload.network}
+    return found | {key: name for key, name in files.items() if name and name.endswith(".py")}
 
 
 def own_code_files(config: "Config") -> list[Path]:

@@ -1,9 +1,9 @@
 """The bases of the config's sections and of the values that cross a stage."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
 from jepaflow.configs.errors import InputError, IntegrityError
 
@@ -12,6 +12,15 @@ class Section(BaseModel):
     """Part of a config: immutable, and a key that it does not know is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _true_is_no_number(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        """pydantic would read `rotate: true` as one degree."""
+        value = validate(given)
+        if given is True and value is not True:
+            raise ValueError("should be a number")
+        return value
 
 
 class Value(BaseModel):

@@ -1,5 +1,6 @@
 """Reading YAML as people write it."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ _SCALARS = {
     "int": r"[-+]?(?:0|[1-9][0-9]*(?:_[0-9]+)*)",
     "float": r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
 }
+# No-break spaces from a web page, where they stand for layout. Within a value they may be part of a file's name.
+_PASTED_SPACES = re.compile("(?<![^\n:,-])[ \xa0]+")
 
 
 class _Loader(yaml.SafeLoader):
@@ -49,7 +52,7 @@ def read_yaml(path: Path) -> Any:
         text = content.decode("cp1252", errors="replace")
     if text.lstrip().startswith(("{", "[")):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which PyYAML refuses
-    return parse_yaml(text, str(path))
+    return parse_yaml(_PASTED_SPACES.sub(lambda found: " " * len(found[0]), text), str(path))
 
 
 def parse_yaml(text: str, origin: str) -> Any:
@@ -60,27 +63,29 @@ def parse_yaml(text: str, origin: str) -> Any:
         nonlocal values
         values += 1
         if depth > MAX_DEPTH or values > MAX_VALUES:
-            raise InputError(f"{origin}: nested over {MAX_DEPTH} deep, or over {MAX_VALUES:,} values. Simplify it.")
+            raise _too_large(origin)
         if isinstance(node, yaml.SequenceNode):
             return [build(item, depth + 1) for item in node.value]
         if not isinstance(node, yaml.MappingNode):
-            return loader.construct_object(node)
+            value = loader.construct_object(node)
+            return _joined(value) if isinstance(value, str) else value
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in node.value:
             where = f"{origin}, line {key.start_mark.line + 1}"
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{where}: a key must be plain text.")
-            if key.value in own:
-                raise InputError(f"{where}: {key.value!r} is given twice. Keep one.")
+            if (name := _joined(key.value)) in own:
+                raise InputError(f"{where}: {name!r} is given twice. Keep one.")
             built = build(value, depth + 1)
-            if key.value == "<<" and isinstance(built, dict):
+            if name == "<<" and isinstance(built, dict):
                 merged |= built
             else:
-                own[key.value] = built
+                own[name] = built
         return merged | own
 
     try:
+        _check_size(text, origin)
         loader = _Loader(text)
         root = loader.get_single_node()
         return None if root is None else build(root, 0)
@@ -91,6 +96,26 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise InputError(f"{origin}{line}: not valid YAML ({error.problem}). Check its indents and quotes.") from None
     except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
         raise InputError(f"{origin}: not valid YAML ({str(error).splitlines()[0]}). Save it as plain text.") from None
+
+
+def _too_large(origin: str) -> InputError:
+    return InputError(f"{origin}: nested over {MAX_DEPTH} deep, or over {MAX_VALUES:,} values. Simplify it.")
+
+
+def _check_size(text: str, origin: str) -> None:
+    """With libyaml, where there is one: the parser in Python would take a minute to reach the end of such a file."""
+    depth = nodes = 0
+    with contextlib.suppress(yaml.YAMLError):  # the other parser's messages say more
+        for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            nodes += isinstance(event, yaml.NodeEvent)
+            if depth > MAX_DEPTH or nodes > MAX_VALUES:
+                raise _too_large(origin)
+
+
+def _joined(text: str) -> str:
+    """JSON spells an emoji as two escapes, which PyYAML leaves apart."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16")
 
 
 def dump_yaml(value: Any) -> str:

@@ -66,9 +66,10 @@ def _without_a_table(found: Found, config: SourceConfig, modality: Modality) -> 
         return {}, []
     among = found.trainable[np.cumsum(found.counts) - 1] != bool(second)
     where = f" of {Path(second).name}, which is never trained on" if second else ""
-    if config.labels != "folders" and (stored := stored_labels(found, among, modality)):
-        return stored, [f"Labels: stored with the images{where}"]
-    column = folder_labels(found, among)
+    notes: list[str] = []
+    if config.labels != "folders" and (stored := stored_labels(found, among, modality, notes)):
+        return stored, [f"Labels: stored with the images{where}", *notes]
+    column = folder_labels(found, among, notes)
     if config.labels == "auto":
         classes = len(column.classes or ()) if column else 0
         # One folder is no classification, and neither is a folder for each file.
@@ -78,7 +79,7 @@ def _without_a_table(found: Found, config: SourceConfig, modality: Modality) -> 
             f"data.labels: {second or 'the source'} has no subfolders to take classes from. "
             "Put each class in its own, or give a table."
         )
-    return ({"label": column}, [f"Labels: the subfolders{where}"]) if column else ({}, [])
+    return ({"label": column}, [f"Labels: the subfolders{where}", *notes]) if column else ({}, [])
 
 
 def _obvious_table(found: Found, config: SourceConfig, notes: list[str], *, named_only: bool) -> LabelsConfig | None:
@@ -93,7 +94,8 @@ def _obvious_table(found: Found, config: SourceConfig, notes: list[str], *, name
     fitting = [file for file in tables if _names_samples(file, found, notes if file in named else [])]
     if len(fitting) > 1:
         notes.append(
-            f"Labels: no table is used, since several fit ({listed(file.name for file in fitting)}). Set data.labels"
+            f"Labels: no table is used, since several fit ({listed(file.name for file in fitting)}). "
+            "Set data.labels to one, or with a * to all that belong together"
         )
     if len(fitting) != 1:
         return None

@@ -56,7 +56,10 @@ def unfinished_files(
             raise StillArriving(f"{printable(str(path))}: is still being written.{fix}")
     unfinished = {File(path, as_text(path.name)) for path in own if path in changing}
     names = Names([file.name for file in files], prefixes=True)
-    unfinished |= {files[place] for table in unfinished for place in names.find(own[table.path])[1]}
+    for table in list(unfinished):
+        if not any(name in names for name in own.values()):  # the parts of one table
+            raise StillArriving(f"{printable(str(table.path))}: is still being written.")
+        unfinished |= {files[place] for place in names.find(own[table.path])[1]}
     # A finished file may be called `engine.part.png`, so such a name counts only while it is fresh.
     marked = (file for file in files if is_temporary(file) or any(map(TEMPORARY_MARK.search, file.folders)))
     unfinished |= {file for file in marked if is_fresh(parts[file.path])}

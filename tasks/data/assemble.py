@@ -6,13 +6,14 @@ import numpy as np
 
 from jepaflow.configs.data import DataConfig
 from jepaflow.tasks.data.annotations import Annotations, annotate
-from jepaflow.tasks.data.arrivals import arrival_notes
+from jepaflow.tasks.data.arrivals import arrival_notes, parts_of
 from jepaflow.tasks.data.dataset import Dataset, Description, write_dataset
 from jepaflow.tasks.data.duplicates import without_duplicates
 from jepaflow.tasks.data.found import Found
 from jepaflow.tasks.data.hashing import name_of
+from jepaflow.tasks.data.label_files import STORED_LABELS
 from jepaflow.tasks.data.listing import File
-from jepaflow.tasks.data.losses import loss_notes, no_usable_record, record_reports, unreadable_error
+from jepaflow.tasks.data.losses import loss_notes, no_usable_record, record_reports, unread_notes, unreadable_error
 from jepaflow.tasks.data.modality import Layout, Modality
 from jepaflow.tasks.data.packs import Decoded, decode_files, index_dtype, joined
 from jepaflow.tasks.data.prepared import Target
@@ -57,10 +58,15 @@ def assemble(
     folder = cache / "prepared" / name_of(description.model_dump_json(), table, found.names)
     reused = len(decoding.by_digest) - decoding.fresh
     note = f"Cache: {counted(decoding.fresh, 'file')} decoded, {reused:,} reused ({folder})"
-    return write_dataset(folder, description, table, found.names, list(packs)), [
-        *arrival_notes(source.unfinished),
-        note,
-    ]
+    notes = [*unread_notes(_unread(source, annotations, modality)), *arrival_notes(source.unfinished), note]
+    return write_dataset(folder, description, table, found.names, list(packs)), notes
+
+
+def _unread(source: RawSource, annotations: Annotations, modality: Modality) -> list[File]:
+    rest = [file for file in source.others if not STORED_LABELS.fullmatch(file.path.name)]
+    tried = (*(item.file for item in source.files), *source.unreadable, *source.unfinished) if rest else ()
+    read = {*annotations.tables, *(part for file in tried for part in parts_of(file, modality))}
+    return [file for file in rest if file.path not in read]
 
 
 def _found(

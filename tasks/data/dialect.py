@@ -16,7 +16,8 @@ from jepaflow.tasks.data.readers.stacks import open_plain_or_gzipped
 
 HEAD_BYTES = 1 << 16
 SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
-MISSING = frozenset({"", "na", "n/a", "nan", "null", "#n/a", "-", "--", "?", "—", "–", "<na>"})
+SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
+MISSING = frozenset({"", "na", "n/a", "nan", "null", "-", "--", "?", "—", "–", "<na>", *SPREADSHEET_ERRORS})
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
@@ -48,6 +49,17 @@ def open_text(path: Path) -> IO[str]:
         encoding = "utf-8-sig"
     errors = "jepaflow-1252" if encoding == "utf-8-sig" else "strict"
     return io.TextIOWrapper(open_plain_or_gzipped(path), encoding, errors)
+
+
+def check_code_page(path: Path) -> None:
+    """Western text has an accent here and there. Cyrillic, Greek or Asian text has whole words of such bytes."""
+    with open_plain_or_gzipped(path) as file:
+        head = file.read(16 * HEAD_BYTES)
+    wide = b"\0" in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for word in () if wide else re.findall(rb"[\x80-\xff]+(?=[\x00-\x7f])", head):
+        is_utf8 = word.decode(errors="ignore").encode() == word
+        if not is_utf8 and (len(word.replace(b"\xa0", b"")) > 3 or "\ufffd" in word.decode("cp1252", "replace")):
+            raise ValueError("its text is neither Unicode nor Western European, and does not say what it is")
 
 
 def separator_of(head: str) -> str:
@@ -101,6 +113,15 @@ def numbers(texts: Sequence[str], decimal: str | None = None) -> np.ndarray:
             raise ValueError(f"{commas[0]!r} could have a decimal comma or a thousands separator")
         decimal = "," if by_comma else "."
     return np.array([_either(text, decimal) for text in bare], np.float64)
+
+
+def check_points(texts: Sequence[str], separator: str | None) -> None:
+    """`1.500` is taken for a fraction, unless every point could group thousands and the file gives cause for doubt."""
+    pointed = [text for text in texts if "." in text and NUMBER.fullmatch(text)]
+    doubt = separator == ";" or any(text.isdecimal() and int(text[:4]) > 0 for text in texts)
+    settled = any(re.fullmatch(r"[-+\d.]+,\d+", text) for text in texts)  # `numbers` goes by the commas
+    if separator and pointed and doubt and not settled and all(map(GROUPED[","].fullmatch, pointed)):
+        raise ValueError(f"{pointed[0]!r} could have a decimal point or a thousands separator")
 
 
 def _either(text: str, decimal: str) -> float:

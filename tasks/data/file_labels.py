@@ -1,37 +1,35 @@
 """Labels that need no table: the folders that files lie in, or the labels stored with an array."""
 
+from collections import Counter
 from functools import partial
 
 import numpy as np
 
 from jepaflow.configs.errors import InputError
 from jepaflow.tasks.data.found import Found
-from jepaflow.tasks.data.listing import File
 from jepaflow.tasks.data.modality import Modality
 from jepaflow.tasks.data.parallel import Unreadable, attempt
+from jepaflow.tasks.data.split_folders import without_splits
 from jepaflow.tasks.data.table_labels import as_column
-from jepaflow.tasks.data.targets import Column, categories
+from jepaflow.tasks.data.targets import Column, categories, one_spelling, respelled_note
 
-SPLIT_FOLDERS = frozenset({"train", "training", "val", "valid", "validation", "dev", "test", "testing"})
 UNLABELLED_FOLDERS = frozenset({"unlabeled", "unlabelled", "unsorted"})
 
 
-def folder_labels(found: Found, among: np.ndarray) -> Column | None:
+def folder_labels(found: Found, among: np.ndarray, notes: list[str]) -> Column | None:
     """The class is the outermost folder in which the files `among` differ; `train`, `val` and `test` do not count."""
-    paths = [_class_folders(file) if use else () for file, use in zip(found.files, among, strict=True)]
+    paths = [file.folders if use else () for file, use in zip(found.files, among, strict=True)]
+    plain = without_splits({path for path in set(paths) if UNLABELLED_FOLDERS.isdisjoint(map(str.casefold, path))})
+    paths = [plain.get(path, ()) for path in paths]
     levels = ({path[depth] for path in paths if len(path) > depth} for depth in range(max(map(len, paths))))
     depth = next((depth for depth, folders in enumerate(levels) if len(folders) > 1), 0)
-    column = categories([path[depth] if len(path) > depth else None for path in paths])
+    spelling = one_spelling(Counter(path[depth] for path in paths if len(path) > depth))
+    notes += respelled_note(spelling, "the subfolders")
+    column = categories([spelling[path[depth]] if len(path) > depth else None for path in paths])
     return Column(column.values.repeat(found.counts), column.classes) if column.classes else None
 
 
-def _class_folders(file: File) -> tuple[str, ...]:
-    if any(folder.casefold() in UNLABELLED_FOLDERS for folder in file.folders):
-        return ()
-    return tuple(folder for folder in file.folders if folder.casefold() not in SPLIT_FOLDERS)
-
-
-def stored_labels(found: Found, among: np.ndarray, modality: Modality) -> dict[str, Column]:
+def stored_labels(found: Found, among: np.ndarray, modality: Modality, notes: list[str]) -> dict[str, Column]:
     cells: dict[str, list[str]] = {}
     starts = np.cumsum(found.counts) - found.counts
     for place in np.flatnonzero(among):
@@ -48,7 +46,7 @@ def stored_labels(found: Found, among: np.ndarray, modality: Modality) -> dict[s
                 cells[name] = [""] * len(found.name_of)
             texts = values.astype(np.uint8) if values.dtype == bool else values
             cells[name][start : start + count] = texts.astype(str).tolist()
-    return {name: as_column(name, _without_minus_one(texts), None, ".", []) for name, texts in cells.items()}
+    return {name: as_column(name, _without_minus_one(texts), None, ".", notes) for name, texts in cells.items()}
 
 
 def _without_minus_one(texts: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jepaflow.configs.data import TableConfig
-from jepaflow.tasks.data.listing import File
+from jepaflow.tasks.data.listing import File, as_text
 from jepaflow.tasks.data.matching import Names
 from jepaflow.tasks.data.tables import Table, is_pattern, read_table, read_tables
 
@@ -33,7 +33,8 @@ class Found:
 
     @cached_property
     def index(self) -> Names:
-        return Names(self.names, prefixes=self.start_seconds is not None)
+        above = {as_text(part) for file in self.files for part in file.path.parts[: -1 - file.name.count("/")][-1:]}
+        return Names(self.names, prefixes=self.start_seconds is not None, above=above)
 
     @property
     def named(self) -> str:

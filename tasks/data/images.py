@@ -13,13 +13,15 @@ from jepaflow.configs.data import DataConfig
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.listing import File, suffix_of
 from jepaflow.tasks.data.modality import Block, Layout
-from jepaflow.tasks.data.pixels import BYTE_STEP, Pictures, fitted, pixel_key, simplest
-from jepaflow.tasks.data.readers.stacks import in_memory, pictures_of
+from jepaflow.tasks.data.pixels import BYTE_STEP, Pictures, fitted, pixel_key, simplest, with_channels
+from jepaflow.tasks.data.readers.stacks import MAX_BANDS, in_memory, pictures_of
+from jepaflow.tasks.data.wording import counted, listed
 
-# A pattern for the end of a file's name, and the module whose `read` (and `labels`, if it has them) handles it.
 # HEIC and DICOM are listed so that they are named as unreadable rather than passed over.
+PILLOW_ENDINGS = "jpe?g|jpe|jfif|a?png|bmp|gif|webp|avif|p[bgpn]m|jp2|j2k|tga|hei[cf]|dcm"
+# A pattern for the end of a file's name, and the module whose `read` (and `labels`, if it has them) handles it.
 PICTURE_READERS = {
-    r"\.(jpe?g|jpe|jfif|png|bmp|gif|webp|avif|p[bgpn]m|jp2|tga|heic|heif|dcm)": "jepaflow.tasks.data.readers.picture",
+    rf"\.({PILLOW_ENDINGS})": "jepaflow.tasks.data.readers.picture",
     r"\.tiff?": "jepaflow.tasks.data.readers.tiff",
 }
 ARRAY_READERS = {
@@ -56,11 +58,12 @@ class Images:
         return [path]
 
     def survey(self, path: Path) -> list[int]:
-        pictures = _reader(path).read(path)
-        return [pictures.count, max(pictures.height, pictures.width), pictures.channels, int(pictures.deep)]
+        found = with_channels(_reader(path).read(path), None)
+        side = max(found.height, found.width)
+        return [found.count, side, found.channels, int(found.deep), int(found.opacity), found.guessed_white]
 
     def layout(self, surveys: Sequence[list[int]], spec: InputSpec | None) -> Layout:
-        counts, sides, channels, deep = np.array(surveys, np.int64).reshape(-1, 4).T
+        counts, sides, channels, deep, _, _ = _columns(surveys)
         if spec is None:
             side = _typical(sides, counts)
             side = min(side, SMALL_SIDE) if side < LARGE_FROM else LARGE_SIDE
@@ -69,7 +72,9 @@ class Images:
             count = count if self.config.channels == "auto" else self.config.channels
             names = CHANNEL_NAMES.get(count, tuple(f"band-{index}" for index in range(count)))
             spec = InputSpec(kind="image", channels=names, size=(side, side), mean=(), std=(), bounds=(0.0, 1.0))
-        return Layout(spec=spec, dtype="uint8" if len(deep) and not deep.any() else "uint16")
+        dtype, count = "uint8" if len(deep) and not deep.any() else "uint16", len(spec.channels)
+        stated = count > 1 and (count != 3 or self.config.channels == 3)
+        return Layout(spec=spec, dtype=dtype, settings={"channels": count} if stated else {})
 
     def decode(self, path: Path, layout: Layout) -> Iterator[Block]:
         return _blocks(_reader(path).read(path), layout)
@@ -89,7 +94,26 @@ class Images:
         colour = {1: "grey", 3: "colour"}.get(count, f"{count} channels")
         sides = sorted({survey[1] for survey in surveys})
         found = f"{sides[0]}" if len(sides) == 1 else f"{sides[0]} to {sides[-1]}" if sides else ""
-        return f"Images: {width}×{height}, {colour}" + (f" (the files' longer side is {found})" if found else "")
+        size = f"Images: {width}×{height}, {colour}" + (f" (the files' longer side is {found})" if found else "")
+        return ". ".join([size, *_guesses(surveys, count)])
+
+
+def _columns(surveys: Sequence[list[int]]) -> np.ndarray:
+    return np.array(surveys, np.int64).reshape(-1, 6).T
+
+
+def _guesses(surveys: Sequence[list[int]], wanted: int) -> Iterator[str]:
+    """What the files leave open, and how it was taken."""
+    counts, _, channels, _, opacity, whites = _columns(surveys)
+    if (blended := channels[(opacity == 1) & (channels + 1 != wanted)]).size:
+        files, bands = counted(blended.size, "TIFF"), blended[0] + 1
+        yield f"The last channel of {files} is taken for opacity: if it is a band, set data.channels: {bands}"
+    if len(counts) > 1 and len(set(counts)) == 1 and 1 < counts[0] <= MAX_BANDS and channels.max() == wanted == 1:
+        yield f"Each file is taken for {counts[0]} images: if they are its channels, set data.channels: {counts[0]}"
+    scales, files_on = np.unique(whites[whites > 0], return_counts=True)
+    if len(scales) > 1:
+        found = listed(f"0–{scale} in {counted(count, 'file')}" for scale, count in zip(scales, files_on, strict=True))
+        yield f"Values are taken to span {found}: if all share one scale, save them as 8 or 16 bits"
 
 
 def _typical(values: np.ndarray, counts: np.ndarray) -> int:
@@ -111,7 +135,7 @@ _imported = cache(importlib.import_module)
 def _blocks(pictures: Pictures, layout: Layout) -> Iterator[Block]:
     shape = layout.spec.shape
     most = max(1, BLOCK_VALUES // int(np.prod(shape)))
-    for chunk in pictures.chunks():
+    for chunk in with_channels(pictures, layout.settings.get("channels")).chunks():
         for start in range(0, len(chunk), most):
             images = chunk[start : start + most]
             x, ids = np.empty((len(images), *shape), layout.dtype), np.empty(len(images), np.int64)

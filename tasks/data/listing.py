@@ -10,7 +10,8 @@ from pathlib import Path
 from jepaflow.configs.errors import InputError
 
 CLUTTER = frozenset(
-    {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini"}
+    {"__macosx", "icon\r", "__pycache__", "lost+found", "@eadir", "#recycle", "@recycle", "#snapshot"}
+    | {"$recycle.bin", "recycler", "system volume information", "thumbs.db", "desktop.ini"}
 )
 # `.a.png.Xy12Zq` becomes `a.png`. Other hidden files are clutter, but this one is worth a note.
 RSYNC_NAME = re.compile(r"\.[^._].*\.\w{2,4}\.[A-Za-z0-9]{6}")

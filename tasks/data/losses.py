@@ -1,9 +1,10 @@
 """What did not become a sample, and why: the errors, the notes and each record's report."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from jepaflow.configs.errors import InputError
-from jepaflow.tasks.data.listing import File
+from jepaflow.tasks.data.listing import File, suffix_of
 from jepaflow.tasks.data.modality import Modality
 from jepaflow.tasks.data.packs import Decoded
 from jepaflow.tasks.data.prepared import RecordReport
@@ -52,6 +53,13 @@ def loss_notes(records: Sequence[RecordReport], unreadable: dict[File, str]) -> 
         examples = listed((f"{name} ({why})" for name, why in sorted(skipped.items())), 2 if records else 10)
         notes.append(f"Skipped {counted(len(skipped), 'file')}: {examples}")
     return notes
+
+
+def unread_notes(files: Iterable[File]) -> list[str]:
+    """So that raw photographs or a `labels.json` are not passed over in silence."""
+    kinds = Counter(suffix_of(file.path) or "without extension" for file in files)
+    found = listed((f"{count:,} {kind}" for kind, count in kinds.most_common()), 8)
+    return [f"Other files, not read: {found}"] if kinds else []
 
 
 def _reasons(records: Sequence[RecordReport]) -> str:

@@ -2,18 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from jepaflow.configs.errors import InputError
 from jepaflow.tasks.data.dialect import heading_key
+from jepaflow.tasks.data.images import PILLOW_ENDINGS
+from jepaflow.tasks.data.split_folders import split_word
 from jepaflow.tasks.data.tables import FILE_COLUMN, ID_HEADING, Table
 from jepaflow.tasks.data.wording import counted, listed
 
-EXTENSION = re.compile(
-    r"\.(jpe?g|jpe|jfif|png|bmp|gif|webp|avif|p[bgpn]m|jp2|tga|tiff?|dcm|heic|np[yz]|hea|dat|mat|[eb]df|[ct]sv)(\.gz)?$"
-)
+EXTENSION = re.compile(rf"\.({PILLOW_ENDINGS}|tiff?|np[yz]|hea|dat|mat|[eb]df|[ct]sv)(\.gz)?$")
 ROWS_TRIED = 2_000  # to find the column of names
 
 
@@ -35,13 +35,17 @@ def _no_zeros(name: str) -> str:
 
 
 SPELLINGS: tuple[Callable[[str], str], ...] = (_exact, _any_case, _no_extension, _no_zeros)
+Finds = dict[str, tuple[int, list[int]]]  # what `Names.find` gives, by text
 
 
 class Names:
-    """An index of names. With `prefixes`, `bidmc_01` also stands for every name like `bidmc_01_Signals`."""
+    """An index of names. With `prefixes`, `bidmc_01` also stands for every name like `bidmc_01_Signals`.
 
-    def __init__(self, names: Sequence[str], *, prefixes: bool) -> None:
-        self.names, self.prefixes = names, prefixes
+    `above` holds what the folders are called in which the names start.
+    """
+
+    def __init__(self, names: Sequence[str], *, prefixes: bool, above: Iterable[str] = ()) -> None:
+        self.names, self.prefixes, self.above = names, prefixes, {folder.casefold() for folder in above}
         self._indexes: dict[int, tuple[dict[str, list[int]], dict[str, list[int]]]] = {}
 
     def find(self, text: str) -> tuple[int, list[int]]:
@@ -95,10 +99,10 @@ class Match:
 
 def match_rows(table: Table, id_column: str | None, names: Names, key: str) -> Match:
     """`key` is the config's key for this table, for messages."""
-    heading = table.find(FILE_COLUMN) if FILE_COLUMN in table.columns else None
-    heading = heading or (table.heading(id_column, f"{key}.id") if id_column else _id_column(table, names, key))
+    heading = _heading_of_names(table, id_column, names, key)
     texts = table.columns[heading]
-    found = {text: names.find(text) for text in dict.fromkeys(texts)}
+    found = _without_other_folders({text: names.find(text) for text in dict.fromkeys(texts)}, names)
+    _check_counts_from_zero(table, found, names)
     closest: dict[int, int] = {}
     for text, (level, places) in found.items():
         if len(places) > 1 and level < len(SPELLINGS):
@@ -121,6 +125,40 @@ def match_rows(table: Table, id_column: str | None, names: Names, key: str) -> M
     note = f"{len(texts) - len(unmatched):,} of {counted(len(texts), 'row')} matched"
     note += f"; nothing matches {listed(dict.fromkeys(unmatched))}" if unmatched else ""
     return Match(heading, dict(rows), note)
+
+
+def _heading_of_names(table: Table, id_column: str | None, names: Names, key: str) -> str:
+    """Several files are one a record, or else parts of one table, such as `train.csv` and `test.csv`."""
+    if FILE_COLUMN in table.columns:
+        headings = (heading_key(heading) for heading in table.columns if heading != FILE_COLUMN)
+        has_names = id_column or any(map(ID_HEADING.fullmatch, headings))
+        if not has_names or any(text in names for text in dict.fromkeys(table.columns[FILE_COLUMN])):
+            return FILE_COLUMN
+    return table.heading(id_column, f"{key}.id") if id_column else _id_column(table, names, key)
+
+
+def _without_other_folders(found: Finds, names: Names) -> Finds:
+    """`test/1.png` is not the `1.png` of a source called `train`, nor `b/1.png` that of `a` if other rows say `a`."""
+    folders = {}
+    for text, (_, places) in found.items():
+        given = _any_case(text).split("/")
+        if places and len(given) > (depth := names.names[places[0]].count("/") + 1):
+            folders[text] = given[-depth - 1]
+    splits = set(map(split_word, names.above)) - {None}
+    named = not names.above.isdisjoint(folders.values())
+
+    def is_other(folder: str) -> bool:
+        return folder not in names.above and (named or (bool(splits) and split_word(folder) not in (None, *splits)))
+
+    return found | {text: (found[text][0], []) for text, folder in folders.items() if is_other(folder)}
+
+
+def _check_counts_from_zero(table: Table, found: Finds, names: Names) -> None:
+    """Rows numbered 1 to N would each give their label to the next image of an array."""
+    last = str(len(names.names))
+    in_array = names.names[-1].endswith(f"[{len(names.names) - 1}]")
+    if in_array and "0" not in found and last in found and not found[last][1]:
+        raise InputError(f"{table.path}: numbers the images up to {last}, but an array's count from 0. Subtract 1.")
 
 
 def names_found(table: Table, names: Names) -> dict[str, int]:

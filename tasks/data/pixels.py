@@ -1,7 +1,7 @@
 """Pixels in one form, [n, H, W, C] of uint8 or uint16, whatever file they came from."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -18,7 +18,11 @@ ROUNDING = 1e-3  # how far arithmetic in float16 can carry a value past the end 
 
 @dataclass(frozen=True)
 class Pictures:
-    """A file's images, known from its header. `deep` means more than 8 bits; `chunks` decodes."""
+    """A file's images, known from its header. `deep` means more than 8 bits; `chunks` decodes.
+
+    With `opacity`, the file says that its last channel is that. `guessed_white` is 0 where the type of the values
+    gives their scale, or all are 0.
+    """
 
     count: int
     height: int
@@ -26,6 +30,8 @@ class Pictures:
     channels: int
     deep: bool
     chunks: Callable[[], Iterator[np.ndarray]]
+    opacity: bool = False
+    guessed_white: int = 0
 
     def __post_init__(self) -> None:
         check_size(self.height, self.width, self.channels)
@@ -41,13 +47,19 @@ def check_size(height: int, width: int, channels: int) -> None:
         )
 
 
+def fixed_white(dtype: np.dtype) -> int | None:
+    """The value that stands for white, where the type alone tells."""
+    return 1 if dtype.kind == "b" else 256**dtype.itemsize - 1 if dtype.kind in "iu" and dtype.itemsize <= 2 else None
+
+
 def white_of(dtype: np.dtype, low: float, high: float) -> int:
     """The value that stands for white among pixels of this type and range."""
     if dtype.kind not in "biuf":
         raise ValueError(f"its values are {dtype}, not numbers")
     if not np.isfinite([low, high]).all():
         raise ValueError("it holds NaN or infinite values")
-    whites = {"b": (1,), "f": (1, 255, 65535)}.get(dtype.kind, (255, 65535))
+    fixed = fixed_white(dtype)
+    whites = (fixed,) if fixed else (1, 255, 65535) if dtype.kind == "f" else (255, 65535)
     overshoots = dtype.kind == "f" and 1 + ROUNDING < high < 2  # surely not a nearly black image on 0–255
     for white in whites:
         if low >= -ROUNDING and high <= white + ROUNDING and not overshoots:
@@ -72,6 +84,19 @@ def on_white(pixels: np.ndarray) -> np.ndarray:
         return colour
     opacity = alpha / np.float32(white)
     return np.rint(colour * opacity + white * (1 - opacity)).astype(pixels.dtype)
+
+
+def with_channels(pictures: Pictures, wanted: int | None) -> Pictures:
+    """A stated number of channels settles what a file leaves open: pages may be channels, and opacity a band."""
+    if wanted and (pictures.count, pictures.channels) == (wanted, 1):
+
+        def stacked() -> Iterator[np.ndarray]:
+            yield np.concatenate(list(pictures.chunks())).transpose(3, 1, 2, 0)
+
+        return replace(pictures, count=1, channels=wanted, chunks=stacked)
+    if pictures.opacity and pictures.channels != wanted:
+        return replace(pictures, channels=pictures.channels - 1, chunks=lambda: map(on_white, pictures.chunks()))
+    return pictures
 
 
 def simplest(image: np.ndarray) -> np.ndarray:

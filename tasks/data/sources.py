@@ -101,7 +101,7 @@ def survey_source(
         unfinished |= unfinished_files(config, given, others, modality, settle_seconds)
     readable, unreadable = {}, dict[File, str]()
     for path, (files, _) in listings.items():
-        memo = cache / "surveys" / f"{name_of(path, modality.sample)}.json"
+        memo = cache / "surveys" / f"{name_of(modality.sample, path)}.json"
         readable[path], failed = survey_files([file for file in files if file not in unfinished], modality, memo)
         unreadable |= failed
     second = readable.pop(folder) if folder else []

@@ -8,15 +8,17 @@ import numpy as np
 
 from jepaflow.configs.data import LabelsConfig
 from jepaflow.configs.errors import InputError
-from jepaflow.tasks.data.dialect import MISSING, TIME_HEADING, heading_key, numbers, seconds_per_unit
+from jepaflow.tasks.data.dialect import MISSING, TIME_HEADING, check_points, heading_key, numbers, seconds_per_unit
 from jepaflow.tasks.data.found import Found
 from jepaflow.tasks.data.matching import Match
 from jepaflow.tasks.data.tables import FILE_COLUMN, ID_HEADING, Table
-from jepaflow.tasks.data.targets import Column, categories
+from jepaflow.tasks.data.targets import Column, categories, one_spelling, respelled_note
 from jepaflow.tasks.data.wording import listed
 
 CLASS_HEADING = re.compile(r"(\w+ )?(labels?|class|category)( id)?")
 NOT_A_LABEL = re.compile(r"unnamed \d+( \d+)?|index|split|fold|(patient|subject|slide|case)( ?id)?")
+REMARKS = re.compile(r"remarks?|notes?|comments?|(\w+ )?date|date .*")
+DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3})[-/. ]\d{4})([ T].*)?")
 MAX_CLASS_CODE = 20  # small whole numbers from 0 or 1 upward are codes or grades, larger ones are measurements
 MAX_FREE_TEXT_CLASSES = 50  # more different texts than this, and hardly any twice, are remarks or ids
 TOLERANCE_SECONDS = 1e-6
@@ -37,11 +39,13 @@ def table_labels(
     kinds = {table.heading(name, "data.labels.kinds"): kind for name, kind in config.kinds.items()}
     labels = {}
     notes: list[str] = []
-    for heading in _label_headings(table, config, {match.id_column, group_column, *edges}, notes):
+    for heading in _label_headings(table, config, {FILE_COLUMN, match.id_column, group_column, *edges}, notes):
         cells = [""] * len(table.columns[heading])
         for row in (row for rows in match.rows.values() for row in rows):
             cells[row] = table.columns[heading][row]
         try:
+            if not config.decimal and kinds.get(heading) != "classification":
+                check_points(list(dict.fromkeys(cells)), table.separator)
             column = as_column(heading, cells, kinds.get(heading), config.decimal, notes)
         except ValueError as error:
             raise InputError(f"{table.path}: in {heading!r}, {error}. Set data.labels.decimal.") from error
@@ -60,23 +64,23 @@ def table_labels(
 
 def as_column(heading: str, cells: Sequence[str], kind: str | None, decimal: str | None, notes: list[str]) -> Column:
     """Text, 0/1 and small codes are classes; other numbers are measurements. `kind` overrules that."""
-    counts = Counter(cell for cell in cells if cell.casefold() not in MISSING)
+    missing = MISSING - {"-", "--", "–"} if "+" in cells else MISSING  # beside a plus, a dash is a negative
+    counts = Counter(cell for cell in cells if cell.casefold() not in missing)
     parsed = dict(zip(counts, numbers(list(counts), decimal).tolist(), strict=True))
     words = [text for text, value in parsed.items() if np.isnan(value)]
     values = np.unique([value for value in parsed.values() if not np.isnan(value)])
+    padded = {parsed[text]: text for text in sorted(counts) if re.fullmatch(r"0[0-9]+", text)}
     if kind is None:
-        mostly_numbers = len(values) > len(words)
+        mostly_numbers = len(values) > len(words) and not padded
         kind = "regression" if mostly_numbers and not _are_codes(heading, values) else "classification"
     if kind == "regression":
         if words:
             notes.append(f"Labels: in {heading!r}, these are no numbers and count as missing: {listed(words)}")
         return Column(np.array([parsed.get(cell, np.nan) for cell in cells], np.float64))
-    spelling: dict[str, str] = {}
-    for text in sorted(counts, key=lambda text: (-counts[text], text)):
-        spelling.setdefault(text.casefold(), text if np.isnan(parsed[text]) else f"{parsed[text]:.15g}")
-    if merged := [text for text in words if spelling[text.casefold()] != text]:
-        notes.append(f"Labels: in {heading!r}, these differ from a class only in case, and join it: {listed(merged)}")
-    return categories([spelling.get(cell.casefold()) for cell in cells])
+    spelling = one_spelling(Counter({text: counts[text] for text in words}))
+    notes += respelled_note(spelling, repr(heading))
+    spelling |= {text: padded.get(value, f"{value:.15g}") for text, value in parsed.items() if not np.isnan(value)}
+    return categories([spelling.get(cell) for cell in cells])
 
 
 def _are_codes(heading: str, values: np.ndarray) -> bool:
@@ -101,7 +105,16 @@ def _label_headings(table: Table, config: LabelsConfig, taken: set[str | None], 
             f"Labels: not taken for labels: {listed(named)}. If one is a patient or slide, set data.group to it"
         )
     kept = [heading for heading in rest if heading not in passed]
+    if asides := [heading for heading in kept if _is_aside(heading, table.columns[heading])]:
+        notes.append(f"Labels: taken for dates or remarks: {listed(asides)}. To use one, set data.labels.columns")
+    kept = [heading for heading in kept if heading not in asides]
     return sorted(kept, key=lambda heading: not CLASS_HEADING.fullmatch(heading_key(heading)))
+
+
+def _is_aside(heading: str, cells: list[str]) -> bool:
+    given = {cell for cell in cells if cell.casefold() not in MISSING}
+    dated = bool(given) and all(map(DATE.fullmatch, given))
+    return dated or bool(REMARKS.fullmatch(heading_key(heading)))
 
 
 def _time_column(table: Table, config: LabelsConfig, found: Found) -> str | None:

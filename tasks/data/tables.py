@@ -12,10 +12,21 @@ from typing import Any
 
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.names import suggestion
-from jepaflow.tasks.data.dialect import HEAD_BYTES, NUMBER, clean, heading_key, open_text, rows_of, separator_of
+from jepaflow.tasks.data.dialect import (
+    HEAD_BYTES,
+    NUMBER,
+    check_code_page,
+    clean,
+    heading_key,
+    open_text,
+    rows_of,
+    separator_of,
+)
 from jepaflow.tasks.data.listing import as_text
 
-MAX_TABLE_BYTES = 512 << 20  # unpacked; ten million rows of names and labels take less
+MAX_TABLE_BYTES = 512 << 20  # unpacked
+MAX_ROWS = 10_000_000
+MAX_CELLS = 50_000_000
 MAX_COLUMNS = 2_000
 TITLE_ROWS = 30  # how far down the header may be
 ID_HEADING = re.compile(r"((image|img|file|record|recording|sample|picture|photo) ?)?(id|name|path|file ?name|file)?")
@@ -28,11 +39,15 @@ class DamagedTable(InputError):
 
 @dataclass(frozen=True)
 class Table:
-    """Columns by heading. Those of a table without a header are `column 1`, `column 2` and so on."""
+    """Columns by heading. Those of a table without a header are `column 1`, `column 2` and so on.
+
+    A workbook has no `separator`.
+    """
 
     path: str
     columns: dict[str, list[str]]
     files: tuple[Path, ...]
+    separator: str | None = None
 
     def find(self, wanted: str) -> str | None:
         alike = (heading for heading in self.columns if heading_key(heading) == heading_key(wanted))
@@ -52,24 +67,25 @@ def read_table(
     if not path.is_file():
         raise InputError(f"{path}: no such table.")
     try:
-        rows = [(line, cells) for line, row in _rows(path) if any(cells := [clean(cell) for cell in row])]
+        separator, raw = _rows(path)
+        rows = [(line, cells) for line, row in raw if any(cells := [clean(cell) for cell in row])]
     except InputError:
         raise
     except Exception as error:  # openpyxl, zipfile, gzip and codecs each have their own
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise DamagedTable(f"{path}: not a readable table ({reason}). Save it as CSV or .xlsx.") from error
+        raise DamagedTable(f"{path}: not a readable table ({reason}). Save it as CSV in UTF-8, or .xlsx.") from error
     if not rows:
         raise DamagedTable(f"{path}: the table is empty.")
     start = _first_row([cells for _, cells in rows[:1000]], is_name)
     first, body = rows[start][1], rows[start + 1 :]
     width = max(_width(cells) for _, cells in rows[start:])
-    if width > MAX_COLUMNS:
-        raise InputError(f"{path}: has {width:,} columns, past the limit of {MAX_COLUMNS:,}.")
+    if width * len(rows) > MAX_CELLS:
+        raise _too_large(path)
     repeats_header = header is not None and list(map(heading_key, header)) == list(map(heading_key, first))
     is_data = _names_a_sample(first, is_name) or all(NUMBER.fullmatch(cell) for cell in first if cell)
     if not repeats_header and (header is not None or is_data):
         first, body = list(header or (f"column {place + 1}" for place in range(len(first)))), rows[start:]
-    return Table(str(path), _columns(path, first, body), (path,))
+    return Table(str(path), _columns(path, first, body), (path,), separator)
 
 
 def is_pattern(path: str) -> bool:
@@ -94,42 +110,58 @@ def read_tables(pattern: str, header: Sequence[str] | None, without: Collection[
     columns: dict[str, list[str]] = {FILE_COLUMN: []}
     headings: dict[str, str] = {}
     for name, path in files.items():
-        before = len(columns[FILE_COLUMN])
-        for heading, cells in read_table(path, header).columns.items():
+        before, table = len(columns[FILE_COLUMN]), read_table(path, header)
+        for heading, cells in table.columns.items():
             column = columns.setdefault(headings.setdefault(heading_key(heading), heading), [])
             column += [""] * (before - len(column)) + cells
         columns[FILE_COLUMN] += [name] * (max(map(len, columns.values())) - before)
     count = len(columns[FILE_COLUMN])
     padded = {heading: cells + [""] * (count - len(cells)) for heading, cells in columns.items()}
-    return Table(pattern, padded, tuple(files.values()))
+    return Table(pattern, padded, tuple(files.values()), table.separator)
 
 
-def _rows(path: Path) -> Iterator[tuple[int, Sequence[str]]]:
+def _rows(path: Path) -> tuple[str | None, Iterator[tuple[int, Sequence[str]]]]:
     with path.open("rb") as file:
         magic = file.read(4)
     if magic == b"\xd0\xcf\x11\xe0":
         raise ValueError("Excel's old .xls format, or a workbook with a password")
-    return _sheet_rows(path) if magic == b"PK\x03\x04" else _text_rows(path)
+    if magic == b"PK\x03\x04":
+        return None, _sheet_rows(path)
+    separator = _checked_separator(path)
+    return separator, _text_rows(path, separator)
 
 
 def _too_large(path: Path) -> InputError:
-    return InputError(f"{path}: is past the limit of {MAX_TABLE_BYTES >> 20} MiB for a table.")
+    return InputError(
+        f"{path}: is past the limit for a table: {MAX_TABLE_BYTES >> 20} MiB unpacked, {MAX_ROWS:,} rows, "
+        f"{MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells. Keep only the names and labels."
+    )
 
 
-def _text_rows(path: Path) -> Iterator[tuple[int, Sequence[str]]]:
+def _checked_separator(path: Path) -> str:
+    """Counts first, since cells take many times the memory of their text."""
     with open_text(path) as file:
-        head = file.read(HEAD_BYTES)
-        size = len(head)
-        while size <= MAX_TABLE_BYTES and (more := file.read(1 << 22)):
-            size += len(more)
-    if size > MAX_TABLE_BYTES:
-        raise _too_large(path)
-    if "\0" in head:
-        raise ValueError("it is not text")
+        text = file.read(HEAD_BYTES)
+        if "\0" in text:
+            raise ValueError("it is not text")
+        check_code_page(path)
+        separator, size, rows, cells = separator_of(text), 0, 0, 0
+        while text:
+            size, rows, cells = size + len(text), rows + text.count("\n"), cells + text.count(separator)
+            if size > MAX_TABLE_BYTES or rows > MAX_ROWS or rows + cells > MAX_CELLS:
+                raise _too_large(path)
+            text = file.read(1 << 22)
+    return separator
+
+
+def _text_rows(path: Path, separator: str) -> Iterator[tuple[int, Sequence[str]]]:
     with open_text(path) as file:
         line = 0
         try:
-            for line, row in enumerate(rows_of(file, separator_of(head), strict=False), 1):
+            for line, row in enumerate(rows_of(file, separator, strict=False), 1):
+                if any(row[MAX_COLUMNS:]):
+                    raise _too_large(path)
+                del row[MAX_COLUMNS:]
                 if sum(cell.count("\n") for cell in row) > TITLE_ROWS or (row and row[-1].endswith("\n")):
                     raise csv.Error("a quote is never closed")
                 if line > 1 or not "".join(row).startswith("sep="):
@@ -144,12 +176,20 @@ def _sheet_rows(path: Path) -> Iterator[tuple[int, Sequence[str]]]:
     with zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_TABLE_BYTES:
             raise _too_large(path)
+        if not any(name.startswith("xl/") for name in archive.namelist()):
+            raise ValueError("an archive, or a workbook in another format than Excel's")
     with path.open("rb") as file:
-        sheets = {}
+        sheets: dict[str, list[list[str]]] = {}
+        cells = 0
         for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
             if sheet.sheet_state == "visible":
                 sheet.reset_dimensions()
-                sheets[sheet.title] = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows()]
+                rows = sheets[sheet.title] = []
+                for row in sheet.iter_rows():
+                    cells += len(row) or 1
+                    if cells > MAX_CELLS or any(cell.value is not None for cell in row[MAX_COLUMNS:]):
+                        raise _too_large(path)
+                    rows.append([_cell_text(cell) for cell in row[:MAX_COLUMNS]])
     tables = [title for title, rows in sheets.items() if sum(sum(map(bool, row)) > 1 for row in rows) > 1]
     if len(tables) > 1:
         raise InputError(f"{path}: has tables on several sheets ({', '.join(tables)}). Save the right one on its own.")

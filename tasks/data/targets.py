@@ -1,6 +1,8 @@
 """Labels as numbers: classes in a natural order, and one class list for all sites."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +10,7 @@ import numpy as np
 
 from jepaflow.configs.errors import InputError
 from jepaflow.tasks.data.prepared import Target
+from jepaflow.tasks.data.wording import listed
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,24 @@ def categories(texts: Sequence[str | None]) -> Column:
     classes = in_natural_order(text for text in texts if text is not None)
     places: dict[str | None, float] = {None: np.nan} | {text: place for place, text in enumerate(classes)}
     return Column(np.array([places[text] for text in texts], np.float64), classes)
+
+
+def one_spelling(counts: Counter[str]) -> dict[str, str]:
+    """The commonest spelling of each class, whatever its case, width, spaces or final stop. `a` and `A` stay apart."""
+
+    def key(text: str) -> str:
+        plain = " ".join(unicodedata.normalize("NFKC", text).split())
+        return plain if len(plain) == 1 else plain.casefold().removesuffix(".")
+
+    commonest: dict[str, str] = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], len(text), text)):
+        commonest.setdefault(key(text), text)
+    return {text: commonest[key(text)] for text in counts}
+
+
+def respelled_note(spelling: dict[str, str], where: str) -> list[str]:
+    joined = sorted(text for text, name in spelling.items() if name != text)
+    return [f"Labels: in {where}, these are taken for other spellings of a class: {listed(joined)}"] * bool(joined)
 
 
 def recoded(values: np.ndarray, old: Sequence[str], new: Sequence[str]) -> np.ndarray:

@@ -45,6 +45,13 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert load_config(path) == load_config({"name": "Zürich", "train": {"lr": 0.001}})
 
 
+@pytest.mark.parametrize(
+    "text", ["name:\xa0a\xa0🫀\ntrain:\n\xa0 lr:\xa01", '{"name": "a\\u00a0\\ud83e\\udec0",\n\t"train": {"lr": 1}}']
+)
+def test_a_config_pasted_from_a_page_or_written_as_json_reads_the_same(tmp_path, text):
+    assert load_config(write(tmp_path / "c.yaml", text)) == load_config({"name": "a\xa0🫀", "train": {"lr": 1}})
+
+
 def test_sites_called_no_and_01_keep_their_names(tmp_path):
     path = write(tmp_path / "c.yaml", "federation: {sites: {no: {source: a}, 01: {source: b}, 1: {source: c}}}")
     assert list(load_config(path).federation.sites) == ["no", "01", "1"]
@@ -63,6 +70,8 @@ def test_sites_called_no_and_01_keep_their_names(tmp_path):
         ("inject=[{fault: nan, site: 4}]", "there is no site 4"),
         ("name=a/b", "cannot stand in a model URI"),
         ("train.lr", "KEY=VALUE"),
+        ("views.rotate=true", "views.rotate: True does not fit: should be a number"),
+        ("name=2024", "put it in quotes"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(override, message):
@@ -78,6 +87,9 @@ def test_a_mistake_is_named_with_its_fix(override, message):
         ("train:\n\tlr: 1", "line 2"),
         ("- a", "mapping"),
         ("extends: c.yaml", "extends itself"),
+        ("train.lr: 1", "write it as train: {lr: …}"),
+        ("extends: IMAGES", "Did you mean 'images'"),
+        ("extends: ~nobody-at-all/c.yaml", "no such config"),
         ("extends: imagse", "Did you mean 'images'"),
         ("name: !!python/object/apply:os.getcwd []", "c.yaml"),
         ("a: " + "[" * 3000 + "]" * 3000, "c.yaml"),

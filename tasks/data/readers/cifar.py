@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jepaflow.tasks.data.dialect import clean, open_text
 from jepaflow.tasks.data.pixels import Pictures
 from jepaflow.tasks.data.readers.stacks import in_memory, pictures_of
 
@@ -23,9 +24,14 @@ def labels(path: Path) -> dict[str, np.ndarray]:
     rows, found = _rows(path), {}
     for column, (label, names_file) in enumerate(LABELS[rows.shape[1] - IMAGE_BYTES].items()):
         codes, beside = np.array(rows[:, column]), path.with_name(names_file)
-        names = np.array(beside.read_text().split() if beside.is_file() else [])
+        names = np.array(_class_names(beside) if beside.is_file() else [])
         found[label] = names[codes] if len(names) > codes.max() else codes
     return dict(reversed(found.items()))  # the fine label first: it is the one that CIFAR-100 is known by
+
+
+def _class_names(path: Path) -> list[str]:
+    with open_text(path) as file:
+        return list(filter(None, map(clean, file)))
 
 
 def _rows(path: Path) -> np.ndarray:

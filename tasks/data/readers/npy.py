@@ -26,6 +26,8 @@ def read(path: Path) -> Pictures:
     if not zipfile.is_zipfile(path):
         return pictures_of(_stack(lambda: path.open("rb")))
     parts = [pictures_of(_stack(partial(_member, path, key))) for key in _image_keys(path)]
+    if len({part.guessed_white for part in parts} - {0}) > 1:
+        raise ValueError("its arrays are on different scales; scale all of them to 0–1, 0–255 or 0–65535")
     return replace(
         parts[0],
         count=sum(part.count for part in parts),

@@ -1,5 +1,6 @@
 """Ordinary image files, through Pillow: upright, without transparency, and the first frame of several."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,12 +8,19 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from jepaflow.tasks.data.pixels import Pictures, as_whole, on_white, white_of
+from jepaflow.tasks.data.pixels import MAX_PIXELS, Pictures, as_whole, on_white, white_of
 
 # Pillow goes by content, not by extension. These leave out the formats for which it starts other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "AVIF", "PPM", "TIFF", "JPEG2000", "TGA")
 DEEP_MODES = ("I", "F", "I;16", "I;16L", "I;16B")
 PNG_DEPTH_BYTE = 24
+OTHER_FORMATS = {
+    rb"....ftyp(hei|mif1)": "HEIC, which must be converted to JPEG or PNG first",
+    rb".{128}DICM": "DICOM, which must be converted to PNG or TIFF first",
+    rb"PK\x03\x04|\x1f\x8b": "an archive, which must be unpacked first",
+    rb"version https://git-lfs": "a pointer of Git LFS: run git lfs pull",
+    rb"(?i)\s*<(!doctype )?html": "a web page, as a failed download leaves",
+}
 
 
 def read(path: Path) -> Pictures:
@@ -49,8 +57,16 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     with path.open("rb") as file:
         try:
             yield Image.open(file, formats=FORMATS)
+        except Image.DecompressionBombError:
+            raise ValueError(f"it is past the limit of {MAX_PIXELS:,} pixels") from None
         except UnidentifiedImageError:
-            raise ValueError("empty" if path.stat().st_size == 0 else "no known image format") from None
+            file.seek(0)
+            raise ValueError(_what_it_is(file.read(132))) from None
+
+
+def _what_it_is(head: bytes) -> str:
+    known = (what for mark, what in OTHER_FORMATS.items() if re.match(mark, head, re.DOTALL))
+    return next(known, "no known image format") if head else "empty"
 
 
 def _has_grey_palette(image: Image.Image) -> bool:

@@ -150,6 +150,8 @@ def _sniff(path: Path, config: SignalsConfig) -> Text:
     data = next((place for place in range(header + 1, len(rows)) if is_data(rows[place])), header + 1)
     commas = any(re.fullmatch(r"[-+−]?\d*,\d+([eE].*)?", cell) for cells in rows[data:] for cell in cells)
     headings = [heading.strip("'# ") for heading in rows[header]]
+    if wide := [cells for cells in rows[data:-1] if is_data(cells) and any(cells[len(headings) :])]:
+        raise ValueError(f"a row has {len(wide[0])} cells and the header {len(headings)}, so its channels are in doubt")
     return Text(path, separator, "," if commas else ".", headings, data)
 
 

@@ -9,10 +9,11 @@ from typing import IO, cast
 
 import numpy as np
 
-from jepaflow.tasks.data.pixels import Pictures, as_whole, check_size, white_of
+from jepaflow.tasks.data.pixels import Pictures, as_whole, check_size, fixed_white, white_of
 
 CHUNK_VALUES = 1 << 20
 COLOUR_COUNTS = (1, 3, 4)
+MAX_BANDS = 16  # of [H, W, C]: no stack has images so narrow and four times as tall
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,19 @@ def pictures_of(stack: Stack, *, grey: bool = False) -> Pictures:
             chunk = flat.reshape(-1, *shape[1:])
             yield chunk.transpose(0, 2, 3, 1) if first else chunk
 
-    white, opaque = 255, False
+    white, opaque, guessed = 255, False, False
     if stack.dtype != np.uint8 or channels == 4:
         ranges = np.array([(chunk.min(), chunk.max(), chunk[..., -1].min()) for chunk in raw()], np.float64)
-        sixteen_bits = stack.dtype.kind == "u" and stack.dtype.itemsize == 2
-        white = 65535 if sixteen_bits else white_of(stack.dtype, ranges[:, 0].min(), ranges[:, 1].max())
+        white = white_of(stack.dtype, ranges[:, 0].min(), ranges[:, 1].max())
+        guessed = not fixed_white(stack.dtype) and bool(ranges[:, 1].any())
         opaque = channels == 4 and bool(ranges[:, 2].min() == white)
     kept = channels - opaque
     deep = stack.dtype.kind == "f" or white > 255
-    return Pictures(count, height, width, kept, deep, lambda: (as_whole(chunk[..., :kept], white) for chunk in raw()))
+
+    def chunks() -> Iterator[np.ndarray]:
+        return (as_whole(chunk[..., :kept], white) for chunk in raw())
+
+    return Pictures(count, height, width, kept, deep, chunks, guessed_white=white * guessed)
 
 
 def _four_axes(shape: tuple[int, ...], grey: bool) -> tuple[tuple[int, ...], bool]:
@@ -81,6 +86,8 @@ def _four_axes(shape: tuple[int, ...], grey: bool) -> tuple[tuple[int, ...], boo
         case (_, _):
             return (1, *shape, 1), False
         case (_, _, channels) if channels in COLOUR_COUNTS:
+            return (1, *shape), False
+        case (height, width, bands) if not grey and bands <= min(MAX_BANDS, height // 4, width // 4):
             return (1, *shape), False
         case (3, _, _) if not grey:
             return (1, *shape), True

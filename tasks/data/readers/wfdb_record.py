@@ -27,6 +27,8 @@ def parts(path: Path) -> list[Path]:
 
 def read(path: Path, config: SignalsConfig) -> Recording:
     wfdb = physio_module("wfdb")
+    if not path.with_suffix(".hea").exists():
+        raise ValueError("a WFDB header's name must end in .hea, in lower case")
     record = str(path.absolute().with_suffix(""))
     header = layout = wfdb.rdheader(record)
     stretches: list[tuple[Any, int | None]] = [(record, header.sig_len)]

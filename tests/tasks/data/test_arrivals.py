@@ -11,7 +11,6 @@ from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
 from jepaflow.tasks.data import arrivals
 from jepaflow.tasks.data.arrivals import StillArriving
-from jepaflow.tasks.data.fingerprint import fingerprint_files
 from jepaflow.tasks.data.prepare import prepare_data
 
 NAMES = [f"{index}.png" for index in range(12)]
@@ -169,14 +168,21 @@ def test_no_run_is_judged_on_half_of_its_labels(unattended, folder, writing, nam
     assert unattended(source, **labels).targets[0].labelled == 12
 
 
-def test_the_fingerprint_follows_data_and_labels_and_nothing_else(folder, tmp_path, writing):
+def test_no_run_is_judged_on_one_of_its_two_tables(unattended, folder, writing, tmp_path):
+    for name in ("train", "test"):
+        (tmp_path / f"{name}.csv").write_text(LABELS)
+    with writing({tmp_path / "test.csv": b"\n"}) as settle, pytest.raises(StillArriving, match=r"test\.csv"):
+        unattended(folder(NAMES), labels=str(tmp_path / "*.csv"), **settle)
+
+
+def test_the_fingerprint_follows_data_and_labels_and_nothing_else(folder, unattended, tmp_path, writing):
     source = folder(NAMES)
     (source / "labels.csv").write_text(LABELS)
     (tmp_path / "subjects.csv").write_text(LABELS)
     group = {"path": str(tmp_path / "subjects.csv"), "column": "label"}
 
     def fingerprint(**data):
-        return fingerprint_files(config_of(source, group=group, **data), tmp_path / "cache")
+        return unattended(source, group=group, **data).fingerprint
 
     seen = [fingerprint()]
     folder(NAMES)  # written again, the same
@@ -185,11 +191,11 @@ def test_the_fingerprint_follows_data_and_labels_and_nothing_else(folder, tmp_pa
     (source / "12.png.part").write_text("half")
     folder(["13.png"], first_seed=13)
     with writing({source / "13.png": b"\0"}) as settle:
-        assert fingerprint(**settle) == seen[0]
+        assert fingerprint(**settle) == fingerprint(image_size=5, **settle) == seen[0]
     for change in (
         lambda: None,  # 13.png has settled
         lambda: folder(["0.png"], first_seed=99),
-        lambda: (source / "1.png").rename(source / "one.png"),
+        lambda: (source / "1.png").rename(source / "one.png"),  # it loses its label
         lambda: (source / "2.png").unlink(),
         lambda: (source / "labels.csv").write_text(LABELS.replace(",a", ",c", 1)),
         lambda: (tmp_path / "subjects.csv").write_text(LABELS.replace(",a", ",c", 1)),
@@ -197,4 +203,3 @@ def test_the_fingerprint_follows_data_and_labels_and_nothing_else(folder, tmp_pa
         change()
         seen.append(fingerprint())
     assert len(set(seen)) == 7
-    assert not list((tmp_path / "cache").rglob("pack-*"))

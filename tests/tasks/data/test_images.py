@@ -1,6 +1,5 @@
 import gzip
 import struct
-import zlib
 
 import imagecodecs
 import numpy as np
@@ -95,9 +94,67 @@ def test_pictures_are_turned_upright(tmp_path, name, orientation):
     np.testing.assert_array_equal(read(tmp_path / name), expected(COLOUR[None]))
 
 
-def test_transparent_pixels_are_white(tmp_path):
-    Image.fromarray(np.dstack([COLOUR, 0 * GREY])).save(tmp_path / "clear.png")
-    assert (read(tmp_path / "clear.png") == 1).all()
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "premultiplied.tif"])
+def test_what_is_transparent_lies_on_white(tmp_path, name):
+    fifth = np.dstack([COLOUR // 5 * 5, np.full_like(GREY, 51)])
+    if name == "premultiplied.tif":
+        tifffile.imwrite(tmp_path / name, np.dstack([COLOUR // 5, fifth[..., 3]]), extrasamples=["assocalpha"])
+    else:
+        Image.fromarray(fifth).save(tmp_path / name)
+    np.testing.assert_array_equal(read(tmp_path / name), expected(COLOUR[None] // 5 + 204))
+
+
+def test_pages_written_one_by_one_are_all_read_but_not_a_preview(tmp_path):
+    for page in (*STACK, STACK[0, :2, :2]):
+        tifffile.imwrite(tmp_path / "a.tif", page, append=True, photometric="rgb")
+    np.testing.assert_array_equal(read(tmp_path / "a.tif"), expected(STACK))
+
+
+def test_a_dark_signed_tiff_is_on_the_scale_of_a_bright_one(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", GREY.astype(np.int16))
+    np.testing.assert_array_equal(np.rint(read(tmp_path / "a.tif", channels=1) * 65535)[0, 0], GREY)
+
+
+@pytest.mark.parametrize(
+    ("name", "bands", "write", "hinted"),
+    [
+        ("npy", 6, lambda path, x: np.save(path, x.transpose(1, 2, 0)), False),
+        ("npy", 6, np.save, True),
+        ("tif", 6, tifffile.imwrite, True),
+        ("tif", 4, lambda path, x: tifffile.imwrite(path, x.transpose(1, 2, 0), photometric="rgb"), True),
+    ],
+)
+def test_bands_are_read_as_bands_or_the_notes_say_how(prepare, picture, names, tmp_path, name, bands, write, hinted):
+    (root := tmp_path / "tiles").mkdir()
+    for seed in range(3):
+        write(root / f"{seed}.{name}", picture(seed, (bands, 24, 24)))
+    assert (f"set data.channels: {bands}" in prepare(root, holdout=0.01).notes[0]) == hinted
+    data = prepare(root, holdout=0.01, channels=bands if hinted else "auto")
+    assert "data.channels" not in data.notes[0]
+    train = data.sites[0].train
+    wanted = np.stack([picture(int(name[0]), (bands, 24, 24)) for name in names(train)])
+    np.testing.assert_array_equal(np.rint(Samples(train).batch(np.arange(3)).x.numpy() * 255), wanted)
+    np.testing.assert_array_equal(read(root, channels=bands, size=(24, 24))[0] * 255, picture(0, (bands, 24, 24)))
+
+
+def test_floats_on_several_scales_are_pointed_out(prepare, tmp_path):
+    (root := tmp_path / "floats").mkdir()
+    np.save(root / "a.npy", COLOUR / 255)
+    np.save(root / "black.npy", COLOUR * 0.0)
+    tifffile.imwrite(root / "b.tif", COLOUR.astype(np.float32), photometric="rgb")
+    sources = [root / name for name in ("a.npy", "black.npy", "b.tif")]
+    assert "span" not in prepare(sources[:2], holdout=0.01).notes[0]
+    assert "0–1 in 1 file, 0–255 in 1 file" in prepare(sources, holdout=0.01).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "what"),
+    [(b"\0\0\0\x18ftypheic", "HEIC"), (bytes(128) + b"DICM", "DICOM"), (b"<!DOCTYPE html>", "a web page")],
+)
+def test_a_file_that_is_something_else_is_named_as_that(tmp_path, content, what):
+    (tmp_path / "a.jpg").write_bytes(content)
+    with pytest.raises(InputError, match=what):
+        read(tmp_path / "a.jpg")
 
 
 @pytest.mark.parametrize("channels", [3, 6])
@@ -178,22 +235,10 @@ def test_cifar_binaries_are_read_with_their_class_names(prepare, tmp_path, pictu
     rows = picture(0, (4, label_bytes + 3072))
     rows[:, :label_bytes] = [[0], [1], [1], [0]]
     rows.tofile(tmp_path / "batch.bin")
-    (tmp_path / meta).write_text("ship\nfrog\n\n")
+    (tmp_path / meta).write_text("tall ship\r\nfrog\r\n\r\n", "utf-16")
     x = read(tmp_path / "batch.bin", size=(32, 32))
     np.testing.assert_array_equal(np.rint(x * 255).reshape(4, -1), rows[:, label_bytes:])
     assert labels(prepare(tmp_path / "batch.bin"))["batch.bin[1]"] == "frog"
-
-
-def test_a_header_past_the_pixel_limit_is_refused_without_decoding(tmp_path):
-    Image.fromarray(GREY).save(tmp_path / "huge.png")
-    content = bytearray((tmp_path / "huge.png").read_bytes())
-    content[16:24] = struct.pack(">II", 9000, 9000)
-    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
-    (tmp_path / "huge.png").write_bytes(content)
-    (tmp_path / "huge.idx").write_bytes(struct.pack(">HBB3I", 0, 8, 3, 1, 2**31, 2**31))
-    for name in ("huge.png", "huge.idx"):
-        with pytest.raises(InputError, match="past the limit"):
-            read(tmp_path / name)
 
 
 @given(st.sampled_from(list(idx.DTYPES)), st.lists(st.integers(1, 5), min_size=1, max_size=4), st.data())

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from jepaflow.configs.errors import InputError
@@ -21,6 +22,24 @@ def table(tmp_path):
 def test_class_folders_are_found_at_any_depth(prepare, folder, labels, layout):
     wanted = {layout.format(name, index): name for name in ("cat", "dog") for index in range(3)}
     assert labels(prepare(folder([*wanted, "unlabelled/x.png"]))) == wanted
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"training_set/cat": "cat", "training_set/dog": "dog", "test_set/cat": "cat"},
+        {"seg_train/seg_train/sea": "sea", "seg_train/seg_train/ice": "ice", "seg_test/seg_test/sea": "sea"},
+        {"bus": "bus", "train": "train", "bullet_train": "bullet_train", "test_tube": "test_tube"},
+        {"train/bus": "bus", "train/train": "train", "val/bus": "bus", "val/train": "train"},
+        {"train/cat": "cat", "val/cat": "cat", "test/Cat": "cat", "train/a": "a", "train/A": "A"},
+        {"cat": "cat", "dog": "dog", "test/cat": "cat"},
+        {"猫": "猫", "Кошка": "Кошка", "e\u0301te\u0301": "été"},
+    ],
+)
+def test_splits_are_told_from_classes_by_their_neighbours(prepare, folder, labels, wanted):
+    data = prepare(folder([f"{path}/{index}.PNG" for path in wanted for index in range(2)]), holdout=0.01)
+    found = {name.rpartition("/")[0]: label for name, label in labels(data).items()}
+    assert found == {path.replace("e\u0301", "é"): label for path, label in wanted.items()}
 
 
 @pytest.mark.parametrize("files", [["1.png", "2.png"], ["train/1.png", "test/2.png"], ["a/1.png", "a/2.png"]])
@@ -106,10 +125,67 @@ def test_auto_takes_the_one_obvious_table(prepare, folder, table, labels):
         ("hr", ["72", "95", "60"], None),
         ("age", ["88", "61", "90+"], None),
         ("label", ["0.5", "1"], None),
+        ("her2", ["+", "-", "NA"], ("+", "-")),
+        ("species", ["007", "7", "250"], ("007", "250")),
+        ("grade", ["0", "1", "#DIV/0!"], ("0", "1")),
+        ("pet", ["a cat", "A  cat.", "ａ ｃａｔ", "a cat"], ("a cat",)),
+        ("letter", ["a", "A"], ("A", "a")),
     ],
 )
 def test_categories_are_classified_and_measurements_regressed(heading, cells, classes):
     assert as_column(heading, cells, None, None, []).classes == classes
+
+
+@pytest.mark.parametrize("text", ["id,dose\n007,1.500\n008,310\n", "id;dose\n007;1.500\n008;12.250\n"])
+def test_points_that_may_group_thousands_are_not_guessed(prepare, folder, table, labels, text):
+    with pytest.raises(InputError, match=r"'1\.500' could have .* data\.labels\.decimal"):
+        prepare(folder(FILES), labels=table(text))
+    for decimal, dose in ((",", 1500), (".", 1.5)):
+        data = prepare(folder(FILES), labels={"path": table(text), "decimal": decimal})
+        assert labels(data, "dose")["a/007.png"] == dose
+
+
+@pytest.mark.parametrize(("separator", "other", "dose"), [(",", "2.250", 1.5), (";", "0.25", 1.5), (";", "2,5", 1500)])
+def test_the_rest_of_a_column_settles_its_points(prepare, folder, table, labels, separator, other, dose):
+    path = table(f"id|dose\n007|1.500\n008|{other}\n".replace("|", separator))
+    assert labels(prepare(folder(FILES), labels=path), "dose")["a/007.png"] == dose
+
+
+def test_dates_and_remarks_are_labels_only_when_asked_for(prepare, folder, table):
+    path = table("id,seen,Notes,finding\n007,5 Mar 2024,blurred,mass\n008,06.03.2024,,none\n")
+    assert [target.name for target in prepare(folder(FILES), labels=path).targets] == ["finding"]
+    assert prepare(folder(FILES), labels={"path": path, "columns": ["notes"]}).targets[0].classes == ("blurred",)
+
+
+@pytest.mark.parametrize(("root", "other"), [("train", "test"), ("north", "south")])
+def test_a_row_about_another_folder_does_not_label_a_namesake(prepare, folder, table, labels, root, other):
+    path = table(f"id,label\n{root}/1.png,cat\n{other}/1.png,dog\n{other}/2.png,dog\n")
+    assert labels(prepare(folder(["1.png", "2.png"], root), labels=path, holdout=0.01)) == {"1.png": "cat"}
+
+
+def test_a_table_for_each_split_is_read_as_one(prepare, folder, table, labels, tmp_path):
+    table("file,label\n1.png,cat\n", "train_labels.csv")
+    table("Label;File\ndog;2.png\n", "test_labels.csv")
+    data = prepare(folder(["train/1.png", "test/2.png"]), labels=str(tmp_path / "*_labels.csv"), holdout=0.01)
+    assert [target.name for target in data.targets] == ["Label"]
+    assert labels(data, "Label") == {"train/1.png": "cat", "test/2.png": "dog"}
+
+
+def test_rows_numbered_from_one_do_not_shift_an_arrays_labels(prepare, table, picture, labels, tmp_path):
+    np.save(tmp_path / "a.npy", picture(0, (4, 8, 8)))
+    assert labels(prepare(tmp_path / "a.npy", labels=table("id,label\n0,x\n3,y\n"))) == {
+        "a.npy[0]": "x",
+        "a.npy[3]": "y",
+    }
+    with pytest.raises(InputError, match="count from 0"):
+        prepare(tmp_path / "a.npy", labels=table("id,label\n1,x\n2,x\n3,y\n4,y\n"))
+
+
+def test_files_that_are_not_read_are_counted(prepare, folder):
+    root = folder(FILES)
+    for name in ("a/1.CR2", "a/2.cr2", "labels.json", "Thumbs.db", "Icon\r"):
+        (root / name).write_text("{}")
+    assert "Other files, not read: 2 .cr2, 1 .json" in prepare(root).notes
 
 
 def test_kinds_overrule_the_guess(prepare, folder, table, labels):

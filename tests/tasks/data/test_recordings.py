@@ -281,3 +281,9 @@ def test_the_cinc_example_labels_only_the_windows_before_the_alarm(shared_data, 
     rows = [line.split(",") for line in (shared_data / "cinc2015/training/ALARMS").read_text().split()]
     assert {start for _, start in found} == {284, 288, 292}
     assert {(record, label) for (record, _), label in found.items()} <= {(row[0], row[2]) for row in rows}
+
+
+def test_rows_wider_than_the_header_are_not_shifted_into_other_channels(prepare, recording):
+    path = recording("a.csv", edit=lambda columns: np.stack([np.arange(columns.shape[1]), *columns]))
+    with pytest.raises(InputError, match="a row has 4 cells and the header 3"):
+        prepare(path, kind="signal")

@@ -60,6 +60,9 @@ def test_a_workbook_reads_like_the_clean_table_unless_two_sheets_hold_tables(tmp
         (b"id,label,label\na,cat,dog\n", "two columns"),
         (b"\xd0\xcf\x11\xe0", r"old \.xls"),
         (b"id," * 2001, "past the limit"),
+        ("id;label\n1;кошка\n".encode("cp1251"), "neither Unicode nor Western"),
+        ("id,label\n1,肺炎\n".encode("gbk"), "neither Unicode nor Western"),
+        ("id,label\n1,正常\n".encode("shift_jis"), "neither Unicode nor Western"),
     ],
 )
 def test_a_table_that_cannot_be_trusted_is_refused_with_the_cause(tmp_path, content, message):
