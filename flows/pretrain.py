@@ -21,7 +21,7 @@ from jepaflow.tasks.federation.placement import Placement
 from jepaflow.tasks.federation.task import fault_report, prepare, shard_weights
 from jepaflow.tasks.housekeeping.skipping import Inputs, NothingToDo, alone, record_skip
 from jepaflow.tasks.tracking.results import Results
-from jepaflow.tasks.tracking.task import open_run, register_model, report
+from jepaflow.tasks.tracking.task import find_origin, open_run, register_model, report
 from jepaflow.tasks.verification.task import probe, verify_model
 
 
@@ -58,11 +58,12 @@ def pretrain(
 
 def begin(config: Config, placement: Placement, workspace: Workspace, if_changed: bool) -> RunFolder:
     with locked(workspace.lock("cache"), shared=True):  # until the run's folder tells gc what data it needs
-        data = prepare(config, placement, unattended=if_changed)
+        origin = find_origin(config)
+        data = prepare(origin.config, placement, origin.spec, unattended=if_changed)
         inputs = Inputs.of(config, data.fingerprint)
         if if_changed:
             inputs.require_change(workspace)
-        folder = open_run(config, data)
+        folder = open_run(origin, data)
     inputs.save(folder)
     return folder
 
@@ -75,8 +76,8 @@ def learn(live: LiveRun) -> Results:
     trained, untrained = evaluate(live, last, final=True), evaluate(live, first, final=True)
     probing, neighbours = probed.result()
     findings = fault_report(folder, live.traces)
-    verification = verify_model(folder, trained, untrained, probing.gain, findings)
-    registration = register_model(folder, workers) if verification.passed else None
+    verification = verify_model(folder, trained, untrained, probing.gain, findings, workers)
+    registration = register_model(folder, workers, probing.heads) if verification.passed else None
 
     traces = live.traces.through(last.round)
     return Results(findings, traces, trained, untrained, probing.probes, neighbours, verification, registration)

@@ -1,26 +1,30 @@
 """`jepaflow.load`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.names import suggestion
-from jepaflow.tasks.data.inputs import Source, read_inputs
+from jepaflow.tasks.data.inputs import OnFile, Source, read_inputs
 from jepaflow.tasks.tracking.card import StoredModel
 from jepaflow.tasks.tracking.registry import load_model
 
+Columns = dict[str, np.ndarray]
+
 
 class Model:
-    """A registered encoder, with its own preprocessing."""
+    """A registered encoder, with its own preprocessing and the heads that were fitted on it.
 
-    def __init__(self, stored: StoredModel) -> None:
-        self._stored = stored
+    `targets` maps each label that it predicts to its classes, in the order of `probabilities`; a number has none.
+    """
+
+    def __init__(self, stored: StoredModel, on_file: OnFile | None = None) -> None:
+        self._stored, self._on_file = stored, on_file
         self.weights_hash = stored.card.weights_hash
         self.encoder = stored.card.encoder
         self.pooling = stored.card.pooling
+        self.targets = {head.target: head.classes for head in stored.heads}
 
     def embed(self, source: Source, *, tokens: bool = False, signal: str | None = None) -> np.ndarray:
         """float32 [N, D] for a file, a folder, a list of paths or an array; with `tokens`, [N, patches, width].
@@ -29,18 +33,32 @@ class Model:
         """
         return np.concatenate([chunk["tokens" if tokens else "embeddings"] for chunk in self.chunks(source, signal)])
 
-    def chunks(self, source: Source, signal: str | None = None) -> Iterator[dict[str, np.ndarray]]:
-        """The same a few hundred rows at a time: `embeddings`, `tokens`, `names`, and the times of windows."""
-        card, embedders = self._stored.card, self._stored.objective.embedders()
-        if signal is not None and signal not in embedders:
-            raise InputError(f"--signal: this model does not embed {signal!r}. {suggestion(signal, embedders)}")
-        embedder = embedders[signal] if signal else self._stored.objective.embedder()
-        for chunk in read_inputs(source, card.spec, card.config.data, embedder.channels):
+    def predict(self, source: Source, *, target: str | None = None) -> Columns:
+        """`names`, and `label` [N] with `probabilities` [N, classes], or `value` [N]; for windows, their times too."""
+        return _joined(self.predictions(source, target))
+
+    def chunks(self, source: Source, signal: str | None = None) -> Iterator[Columns]:
+        """`embed`, a few hundred rows at a time: `embeddings`, `tokens`, `names`, and the times of windows."""
+        card, embedder = self._stored.card, self._stored.embedder(signal)
+        for chunk in read_inputs(source, card.spec, card.config.data, embedder.channels, self._on_file):
             with torch.no_grad():
                 embeddings, tokens = embedder(torch.from_numpy(chunk.x))
             yield {"embeddings": embeddings.numpy(), "tokens": tokens.numpy(), **chunk.columns}
+
+    def predictions(self, source: Source, target: str | None = None) -> Iterator[Columns]:
+        """`predict`, a few hundred rows at a time."""
+        head = self._stored.head(target)
+        for chunk in self.chunks(source):
+            del chunk["tokens"]
+            outputs = head.outputs(chunk.pop("embeddings"))
+            yield chunk | outputs
 
 
 def load(model: str | os.PathLike[str]) -> Model:
     """`model` is an MLflow model URI, such as `models:/digits@champion`."""
     return Model(load_model(os.fspath(model)))
+
+
+def _joined(chunks: Iterable[Columns]) -> Columns:
+    parts = list(chunks)
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}

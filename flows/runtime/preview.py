@@ -15,7 +15,9 @@ from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.preparation import prepare_run, stays_at_sites
-from jepaflow.tasks.federation.run import Run, plan_run
+from jepaflow.tasks.federation.run import Run
+from jepaflow.tasks.tracking.opening import plan_from
+from jepaflow.tasks.tracking.origin import origin_of
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training, train
 from jepaflow.tasks.training.optimizers import build_optimizer
@@ -32,7 +34,8 @@ ROUND_SECONDS = 0.5
 def preview(config: Config) -> dict[str, Any]:
     """Fills the data cache, which the run then reuses, and times a few steps. No run is recorded."""
     check_sources(config)
-    run = plan_run(config, _prepared(config))
+    origin = origin_of(config)
+    run, _ = plan_from(origin, _prepared(origin.config, origin.spec))
     data = run.data
     expected = _expected_seconds(run) if data.readable else None
     return {

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from jepaflow.cli.destination import check_destination
 from jepaflow.cli.result import Result
-from jepaflow.configs.errors import InputError
 
 
 def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal: str | None = None) -> Result:
@@ -22,23 +22,15 @@ def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal:
     signal
         For recordings: ecg, ppg or both.
     """
-    if out.is_dir() or not out.parent.is_dir():
-        raise InputError(f"--out {out}: must be a file in a folder that exists.")
-    if out.resolve() == Path(input).resolve():
-        raise InputError(f"--out {out}: is the input, which would be lost. Choose another file.")
-    import numpy as np
+    check_destination(out, input)
+    from jepaflow.cli.streaming import Counter, write_npz
+    from jepaflow.model import Model
+    from jepaflow.tasks.tracking.registry import load_model
 
-    from jepaflow.configs.files import replacing
-    from jepaflow.model import load
-
-    encoder = load(model)
-    chunks = [
-        {key: values for key, values in chunk.items() if tokens or key != "tokens"}
-        for chunk in encoder.chunks(input, signal)
-    ]
-    columns = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
-    with replacing(out) as file:
-        np.savez(file, allow_pickle=False, weights_hash=encoder.weights_hash, **columns)
-    count, features = columns["embeddings"].shape
-    data = {"out": str(out), "samples": count, "features": features, "weights_hash": encoder.weights_hash}
-    return Result(data, f"Wrote {count:,} embeddings of {features} features to {out}.")
+    stored, counter = load_model(model), Counter()
+    features, weights_hash = stored.embedder(signal).features, stored.card.weights_hash
+    chunks = counter.follow(Model(stored, counter.on_file).chunks(input, signal))
+    wanted = ({key: values for key, values in chunk.items() if tokens or key != "tokens"} for chunk in chunks)
+    write_npz(out, wanted, weights_hash=weights_hash)
+    data = {"out": str(out), "samples": counter.samples, "features": features, "weights_hash": weights_hash}
+    return Result(data, f"Wrote {counter.samples:,} embeddings of {features} features to {out}.")

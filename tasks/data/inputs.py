@@ -1,8 +1,9 @@
 """Samples for a stored model to embed: prepared as in training, but streamed in input order and not cached."""
 
 import logging
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -25,7 +26,11 @@ from jepaflow.tasks.data.wording import counted, listed
 logger = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | np.ndarray
+# Told the files that are done, and their number.
+OnFile = Callable[[int, int], None]
 CHUNK_SAMPLES = 256
+# Large samples come fewer at a time: an encoder's activations are a hundred times their size.
+CHUNK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -37,19 +42,24 @@ class InputChunk:
 
 
 def read_inputs(
-    source: Source, spec: InputSpec, config: DataConfig, channels: tuple[str, ...] | None = None
+    source: Source,
+    spec: InputSpec,
+    config: DataConfig,
+    channels: tuple[str, ...] | None = None,
+    on_file: OnFile | None = None,
 ) -> Iterator[InputChunk]:
     """Duplicates are kept. Files and windows that training would skip are left out, and logged as warnings."""
     if unknown := set(channels or ()) - set(spec.channels):
         raise InputError(f"The model has no channel {min(unknown)!r}. Choose from: {', '.join(spec.channels)}.")
     modality = modality_of(spec.kind, config)
     layout = modality.layout([], spec.model_copy(update={"channels": channels or spec.channels}))
+    size = min(CHUNK_SAMPLES, max(1, CHUNK_VALUES // math.prod(spec.shape)))
     if isinstance(source, np.ndarray):
-        return _rechunked(_from_array(source, modality, layout))
+        return _rechunked(_from_array(source, modality, layout), size)
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError("The input must be a path, a list of paths or a NumPy array, and not empty.")
-    return _rechunked(_from_paths([os.fspath(path) for path in paths], modality, layout, config))
+    return _rechunked(_from_paths([os.fspath(path) for path in paths], modality, layout, config, on_file), size)
 
 
 def _from_array(array: np.ndarray, modality: Modality, layout: Layout) -> Iterator[InputChunk]:
@@ -62,7 +72,9 @@ def _from_array(array: np.ndarray, modality: Modality, layout: Layout) -> Iterat
         raise InputError(f"The array cannot be read as {modality.sample}s: {error}.") from error
 
 
-def _from_paths(paths: list[str], modality: Modality, layout: Layout, config: DataConfig) -> Iterator[InputChunk]:
+def _from_paths(
+    paths: list[str], modality: Modality, layout: Layout, config: DataConfig, on_file: OnFile | None
+) -> Iterator[InputChunk]:
     def opened(file: File) -> tuple[File, Iterator[Block | Unusable | Unreadable]]:
         blocks = _blocks(file, modality, layout)
         return file, chain(list(islice(blocks, 2)), blocks)  # a thread decodes small files whole
@@ -71,7 +83,7 @@ def _from_paths(paths: list[str], modality: Modality, layout: Layout, config: Da
     skipped, count = [], 0
     with TemporaryDirectory() if NAMED.keys() & paths else nullcontext("") as scratch:
         files = [file for path in paths for file in _files(path, modality, Path(scratch), several=len(paths) > 1)]
-        for file, blocks in in_threads(opened, files):
+        for done, (file, blocks) in enumerate(in_threads(opened, files), 1):
             for chunk in _named_chunks(file, blocks, modality, layout):
                 if isinstance(chunk, InputChunk):
                     count += len(chunk.x)
@@ -80,6 +92,8 @@ def _from_paths(paths: list[str], modality: Modality, layout: Layout, config: Da
                     unreadable[file] = str(chunk)
                 else:
                     skipped.append(f"{file.name}: {chunk}")
+            if on_file:
+                on_file(done, len(files))
     if unreadable:
         raise unreadable_error(unreadable, modality)
     if count == 0:
@@ -132,17 +146,17 @@ def _chunk(block: Block, names: list[str], layout: Layout) -> InputChunk:
     return InputChunk(as_float(block.x[kept]), {key: values[kept] for key, values in columns.items()})
 
 
-def _rechunked(chunks: Iterable[InputChunk]) -> Iterator[InputChunk]:
-    """Chunks of CHUNK_SAMPLES, but for the last."""
+def _rechunked(chunks: Iterable[InputChunk], size: int) -> Iterator[InputChunk]:
+    """Chunks of `size` samples, but for the last."""
     waiting: list[InputChunk] = []
     count = 0
     for chunk in chunks:
         start = 0
         while start < len(chunk.x):
-            part = slice(start, min(len(chunk.x), start + CHUNK_SAMPLES - count))
+            part = slice(start, min(len(chunk.x), start + size - count))
             waiting.append(InputChunk(chunk.x[part], {key: values[part] for key, values in chunk.columns.items()}))
             start, count = part.stop, count + part.stop - start
-            if count == CHUNK_SAMPLES:
+            if count == size:
                 yield _concatenated(waiting)
                 waiting, count = [], 0
     if waiting:

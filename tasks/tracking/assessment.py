@@ -16,14 +16,15 @@ from jepaflow.tasks.verification.candidate import Candidate
 from jepaflow.tasks.verification.evaluation import Evaluation, evaluation_requests, merge_evaluation
 from jepaflow.tasks.verification.gate import verify
 from jepaflow.tasks.verification.probes import run_probes
+from jepaflow.tasks.verification.seen import without_seen
 from jepaflow.tasks.verification.site import SCRATCH_LAYOUT, evaluate_site
 
 
 def assess(model: StoredModel, config: Config) -> dict[str, Any]:
-    """The split is the model's own, so nothing that it trained on counts as held out, unless `data.holdout` is set."""
+    """The split is the model's own, and nothing that it is known to have trained on counts as held out."""
     card, weights = model.card, model.objective.weights()
     rule = card.holdout_rule.model_copy(update={"share": config.data.holdout})
-    data = prepare_data(config, Workspace.current().cache, spec=card.spec, rule=rule)
+    data = without_seen(prepare_data(config, Workspace.current().cache, spec=card.spec, rule=rule), model.seen)
     with tempfile.TemporaryDirectory() as scratch:
         candidate = Candidate(
             config=config,

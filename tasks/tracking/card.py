@@ -1,22 +1,32 @@
-"""What a registered model says about itself, and loading its objective back."""
+"""What a registered model says about itself, and its own files."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from safetensors import SafetensorError
-from safetensors.torch import load
+from safetensors.torch import load, save_file
 
-from jepaflow.configs.errors import IntegrityError
+from jepaflow.configs.errors import InputError, IntegrityError
+from jepaflow.configs.names import suggestion
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
+from jepaflow.configs.stored_code import store_code, with_stored_code
+from jepaflow.models.embedder import Embedder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.data.hashing import digest_of
 from jepaflow.tasks.data.prepared import HoldoutRule
 from jepaflow.tasks.sharding.hashing import weights_hash
+from jepaflow.tasks.verification.head import Head
+from jepaflow.tasks.verification.protocol import FEWEST_LABELS
 
 CARD = "card.json"
 WEIGHTS = "objective.safetensors"
+HEADS = "heads.npz"
+SEEN = "seen.npy"
+CODE = "code"
 
 
 class Embedding(Value):
@@ -24,34 +34,88 @@ class Embedding(Value):
     features: int
 
 
+class Prediction(Value):
+    """Without `classes`, the target is a number."""
+
+    target: str
+    classes: tuple[str, ...]
+
+
 class ModelCard(Value):
+    """`predictions` are made from the first of `embeddings`. `digests` are the SHA-256 of the heads and of `seen`."""
+
     format: int = 1
     run_id: str
     objective: str
     encoder: str
     pooling: str
     embeddings: dict[str, Embedding]
+    predictions: tuple[Prediction, ...] = ()
     spec: InputSpec
     holdout_rule: HoldoutRule
+    started_from: str | None = None
     weights_hash: str
     journal_head: str
+    digests: dict[str, str] = {}
     config: Config
 
 
 @dataclass(frozen=True)
 class StoredModel:
+    """`seen` holds the keys of the samples that it and its ancestors were trained on, where they are known."""
+
     card: ModelCard
     objective: Objective
+    heads: tuple[Head, ...] = ()
+    seen: np.ndarray | None = None
+
+    def write(self, folder: Path) -> None:
+        save_file(self.objective.weights(), folder / WEIGHTS)
+        store_code(self.card.config, folder / CODE)
+        if self.heads:
+            parts = [(place, part) for place in range(len(self.heads)) for part in ("weight", "bias")]
+            np.savez(folder / HEADS, **{f"{place}.{part}": getattr(self.heads[place], part) for place, part in parts})
+        if self.seen is not None:
+            np.save(folder / SEEN, self.seen)
+        digests = {name: digest_of(folder / name) for name in (HEADS, SEEN) if (folder / name).exists()}
+        card = self.card.model_copy(update={"digests": digests})
+        (folder / CARD).write_text(card.model_dump_json(indent=1), encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> "StoredModel":
         card = ModelCard.read(folder / CARD)
         try:
             weights = load((folder / WEIGHTS).read_bytes())
-        except SafetensorError:
+        except (SafetensorError, FileNotFoundError):
             weights = {}
-        if weights_hash(weights) != card.weights_hash:
-            raise IntegrityError(f"{WEIGHTS} of run {card.run_id}'s model does not match its hash: it was altered.")
+        found = {name: (folder / name).is_file() and digest_of(folder / name) for name in (HEADS, SEEN)}
+        intact = {WEIGHTS: weights_hash(weights) == card.weights_hash}
+        for name, good in (intact | {name: found[name] == card.digests.get(name, False) for name in found}).items():
+            if not good:
+                raise IntegrityError(f"{name} of run {card.run_id}'s model does not match its hash: it was altered.")
+        card = card.model_copy(update={"config": with_stored_code(card.config, folder / CODE)})
         objective = build_objective(card.config, card.spec)
         objective.load_state_dict(weights)
-        return cls(card, objective.eval())
+        arrays = dict(np.load(folder / HEADS)) if card.predictions else {}
+        heads = tuple(
+            Head(each.target, each.classes, arrays[f"{place}.weight"], arrays[f"{place}.bias"])
+            for place, each in enumerate(card.predictions)
+        )
+        return cls(card, objective.eval(), heads, np.load(folder / SEEN) if found[SEEN] else None)
+
+    def embedder(self, signal: str | None) -> Embedder:
+        embedders = self.objective.embedders()
+        if signal is not None and signal not in embedders:
+            raise InputError(f"--signal: this model does not embed {signal!r}. {suggestion(signal, embedders)}")
+        return embedders[signal] if signal else self.objective.embedder()
+
+    def head(self, target: str | None) -> Head:
+        heads = {head.target: head for head in self.heads}
+        if not heads:
+            raise InputError(
+                f"The model of run {self.card.run_id} only embeds: its data had fewer than {FEWEST_LABELS} labels. "
+                "Train with data.labels set, and the model will predict them."
+            )
+        if target is not None and target not in heads:
+            raise InputError(f"--target: this model does not predict {target!r}. {suggestion(target, heads)}")
+        return self.heads[0] if target is None else heads[target]

@@ -1,4 +1,4 @@
-"""MLflow's model registry: versions, and the `champion` alias."""
+"""MLflow's model registry: adding versions, and finding them by URI."""
 
 import contextlib
 import re
@@ -11,19 +11,22 @@ import torch
 
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.names import suggestion
+from jepaflow.configs.outages import patiently
 from jepaflow.configs.workspace import Workspace
+from jepaflow.tasks.data.wording import counted
 from jepaflow.tasks.tracking.card import CARD, StoredModel
 from jepaflow.tasks.tracking.client import ignoring, mlflow_client, tracking_uri, workspace_uri
 from jepaflow.tasks.tracking.packaging import CONTENTS, check_load_back, save_model
 
-CHAMPION = "champion"
+REGISTERED = re.compile(r"models:/([^/@]+)(?:@(.+)|/(\d+|latest))")
+LOGGED = re.compile(r"runs:/(\w+)/(.+)")
 
 
-def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: Path) -> str:
+def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: Path) -> int:
     """Store the model, load it back, and only then register it. A resumed run finds the version that it made."""
     client, card = mlflow_client(), model.card
     if existing := _version_of_run(card.run_id):
-        return str(existing.version)
+        return int(existing.version)
     source = f"{client.get_run(card.run_id).info.artifact_uri}/model"
     scratch.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -33,17 +36,16 @@ def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: P
     with ignoring("RESOURCE_ALREADY_EXISTS"):
         client.create_registered_model(name)
     tags = card.model_dump(include={"objective", "encoder", "pooling", "weights_hash", "journal_head"})
+    tags |= {"started_from": card.started_from} if card.started_from else {}
     description = f"A {card.encoder} encoder ({card.pooling} pooling), trained with {card.objective}."
-    return str(client.create_model_version(name, source, card.run_id, tags, description=description).version)
+    if card.predictions:
+        description += f" It predicts {counted(len(card.predictions), 'label')}."
 
+    def create() -> Any:  # tried again after an outage, which may have taken only the answer
+        found = _version_of_run(card.run_id)
+        return found or client.create_model_version(name, source, card.run_id, tags, description=description)
 
-def champion_version(name: str) -> str | None:
-    version = mlflow_client().get_registered_model(name).aliases.get(CHAMPION)
-    return None if version is None else str(version)
-
-
-def crown(name: str, version: str) -> None:
-    mlflow_client().set_registered_model_alias(name, CHAMPION, version)
+    return int(patiently("MLflow", create).version)
 
 
 def registered_head(run_id: str) -> str | None:
@@ -60,31 +62,50 @@ def load_model(uri: str) -> StoredModel:
         return StoredModel.read(folder / CONTENTS)
 
 
-def _source(uri: str) -> str:
-    registered = re.fullmatch(r"models:/([^/@]+)(?:@(.+)|/(\d+|latest))", uri)
-    logged = re.fullmatch(r"runs:/(\w+)/(.+)", uri)
-    if not registered and not logged:
+def find_version(uri: str) -> tuple[str, int]:
+    if not (parts := REGISTERED.fullmatch(uri)):
         raise InputError(f"{uri}: is not a model URI. Write it as models:/NAME@champion or models:/NAME/VERSION.")
-    workspace = Workspace.current()
-    if tracking_uri() == workspace_uri() and not workspace.mlflow_database.exists():
-        raise InputError(f"{uri}: there are no models in {workspace.path}. Train one, or set JEPAFLOW_WORKSPACE.")
-    client = mlflow_client()
-    if registered:
-        name, alias, number = registered.groups()
-        with ignoring("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-            if number == "latest":
-                number = max(int(version.version) for version in client.get_registered_model(name).latest_versions)
-            found = client.get_model_version_by_alias(name, alias) if alias else client.get_model_version(name, number)
-            return client.get_model_version_download_uri(name, found.version)
-        names = [model.name for model in client.search_registered_models()]
-        if name in names:
-            raise InputError(f"{uri}: {name} has no such {'alias' if alias else 'version'}. See `jepaflow runs`.")
-        raise InputError(f"{uri}: there is no such model. {suggestion(name, names) if names else 'Train one first.'}")
-    assert logged
+    (name, alias, number), client = parts.groups(), _client_with_models(uri)
+    with ignoring("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+        if number == "latest":
+            number = max((int(each.version) for each in client.get_registered_model(name).latest_versions), default=1)
+        found = client.get_model_version_by_alias(name, alias) if alias else client.get_model_version(name, number)
+        return name, int(found.version)
+    require_model(name, uri)
+    raise InputError(f"{uri}: {name} has no such {'alias' if alias else 'version'}. See `jepaflow runs`.")
+
+
+def require_model(name: str, written: str) -> None:
+    client = _client_with_models(written)
+    with ignoring("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+        client.get_registered_model(name)
+        return
+    names = [model.name for model in client.search_registered_models()]
+    raise InputError(f"{written}: there is no such model. {suggestion(name, names) if names else 'Train one first.'}")
+
+
+def pinned(uri: str) -> str:
+    """A URI that will name the same model tomorrow."""
+    return uri if LOGGED.fullmatch(uri) else "models:/{}/{}".format(*find_version(uri))
+
+
+def _source(uri: str) -> str:
+    if not (logged := LOGGED.fullmatch(uri)):
+        name, version = find_version(uri)
+        return mlflow_client().get_model_version_download_uri(name, str(version))
+    client = _client_with_models(uri)
     with ignoring("RESOURCE_DOES_NOT_EXIST"):
         if client.list_artifacts(logged[1], logged[2]):
             return f"{client.get_run(logged[1]).info.artifact_uri}/{logged[2]}"
     raise InputError(f"{uri}: there is no such run, or it has no such model. `jepaflow runs` lists the models.")
+
+
+def _client_with_models(uri: str) -> Any:
+    """Looking for a model must not leave an empty workspace behind."""
+    workspace = Workspace.current()
+    if tracking_uri() == workspace_uri() and not workspace.mlflow_database.exists():
+        raise InputError(f"{uri}: there are no models in {workspace.path}. Train one, or set JEPAFLOW_WORKSPACE.")
+    return mlflow_client()
 
 
 def _version_of_run(run_id: str) -> Any:
@@ -96,4 +117,6 @@ def _downloaded(source: str) -> Iterator[Path]:
     from mlflow.artifacts import download_artifacts
 
     with tempfile.TemporaryDirectory() as folder:
-        yield Path(download_artifacts(source, dst_path=folder, tracking_uri=tracking_uri()))
+        yield Path(
+            patiently("MLflow", lambda: download_artifacts(source, dst_path=folder, tracking_uri=tracking_uri()))
+        )

@@ -11,6 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from jepaflow.configs.loading import config_yaml
+from jepaflow.configs.own_code import short_name
 from jepaflow.configs.workspace import RunFolder
 from jepaflow.tasks.data.figures import data_figure
 from jepaflow.tasks.faults.figures import gradient_heat_map, onset_curves
@@ -36,7 +37,7 @@ def render_report(
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"png": _data_url, "figure": wording.figure}
+    environment.filters |= {"png": _data_url, "figure": wording.figure, "short": short_name}
     trained, untrained = results.trained, results.untrained
     recovered = trained.recoverability if trained else None
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
@@ -54,7 +55,7 @@ def render_report(
             curves=curve_figures(folder, [site.name for site in run.data.sites], history),
             spectrum=spectrum_figure(trained.spectral, untrained.spectral) if trained and untrained else None,
             recoverability=recoverability_figure(recovered) if recovered else None,
-            data_figure=data_figure(run.data),
+            data_figure=data_figure(run.data) if run.data.readable else None,
             **_fault_figures(results),
         )
 

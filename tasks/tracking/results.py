@@ -65,6 +65,7 @@ def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], resul
         model_uri=registration.model_uri if registration else None,
         weights_hash=history[-1].weights_hash if history else None,
         journal_head=history[-1].hash if history else None,
+        started_from=run.starting_point.source if run.starting_point else None,
         verification=plain(results.verification),
         probes=plain(results.probes),
         spectral=plain(trained.spectral) if trained else {},

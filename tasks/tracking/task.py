@@ -7,35 +7,34 @@ from prefect.cache_policies import NO_CACHE
 
 from jepaflow.configs.files import write_atomically
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import RunFolder, Workspace
+from jepaflow.configs.workspace import RunFolder
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.federation.journal import read_journal
 from jepaflow.tasks.federation.placement import Placement
-from jepaflow.tasks.federation.run import load_run, plan_run, save_run
-from jepaflow.tasks.spectral.attributes import chosen_targets
-from jepaflow.tasks.tracking.mirror import Mirror, create_mlflow_run, mark_interrupted_runs
+from jepaflow.tasks.federation.run import load_run
+from jepaflow.tasks.tracking.mirror import Mirror
+from jepaflow.tasks.tracking.opening import open_folder
+from jepaflow.tasks.tracking.origin import Origin, origin_of
 from jepaflow.tasks.tracking.promotion import register
 from jepaflow.tasks.tracking.report import render_report
 from jepaflow.tasks.tracking.results import Registration, Results, summarise
 from jepaflow.tasks.tracking.summary import Summary
-from jepaflow.tasks.verification.probes import labelled_pool
+from jepaflow.tasks.verification.head import Head
+
+
+@task(name="find-origin", cache_policy=NO_CACHE)
+def find_origin(config: Config) -> Origin:
+    return origin_of(config)
 
 
 @task(name="open-run", cache_policy=NO_CACHE)
-def open_run(config: Config, data: PreparedData) -> RunFolder:
-    workspace, run = Workspace.current(), plan_run(config, data)
-    # A mistyped or too scarce label is an error now, not after training.
-    labelled_pool(data, config.verification)
-    chosen_targets(data.targets, config.spectral)
-    mark_interrupted_runs(workspace)
-    folder = workspace.run_folder(create_mlflow_run(run))
-    save_run(folder, run)
-    return folder
+def open_run(origin: Origin, data: PreparedData) -> RunFolder:
+    return open_folder(origin, data)
 
 
 @task(name="register", cache_policy=NO_CACHE)
-def register_model(folder: RunFolder, placement: Placement) -> Registration:
-    return register(folder, load_run(folder), read_journal(folder)[-1], placement)
+def register_model(folder: RunFolder, placement: Placement, heads: tuple[Head, ...]) -> Registration:
+    return register(folder, load_run(folder), read_journal(folder)[-1], placement, heads)
 
 
 @task(name="report", cache_policy=NO_CACHE)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-PROBE_KINDS = {"few_label": "few labels", "linear": "linear", "knn": "kNN"}
+PROBE_KINDS = {"few_label": "few labels", "linear": "linear", "knn": "kNN", "ridge": "ridge"}
 PROBE_COLUMNS = ("label", "probe", "trained", "95% interval", "untrained", "raw input", "scored on")
 
 

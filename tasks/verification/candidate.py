@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from jepaflow.configs.own_code import short_name
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.workspace import RunFolder
@@ -20,7 +21,7 @@ CALIBRATION_SAMPLES = 512
 
 
 class Candidate(Value):
-    """Without `weights`, this is the untrained twin: the same encoder with the weights that its training began from."""
+    """Without `weights`, this is the untrained twin: the same encoder as its seed initialises it."""
 
     config: Config
     spec: InputSpec
@@ -30,6 +31,9 @@ class Candidate(Value):
 
     def twin(self) -> "Candidate":
         return self.model_copy(update={"weights": None})
+
+    def has_objective_of(self, other: "Candidate") -> bool:
+        return short_name(self.config.model.objective) == short_name(other.config.model.objective)
 
     def load(self) -> Objective:
         objective = build_objective(self.config, self.spec).to(self.device)

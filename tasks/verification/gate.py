@@ -51,12 +51,14 @@ class Verification(Value):
 
 def verify(
     objective: Objective,
-    twin: Objective,
+    start: Objective,
     trained: Evaluation,
     untrained: Evaluation,
     probe_gain: Gain | None,
     findings: Sequence[Finding],
+    over_start: Gain | None = None,
 ) -> Verification:
+    """`start` has the weights that training began from. Where those were trained too, `over_start` is the gain."""
     held_out = trained.held_out
     gain = probe_gain or paired_gain(MATCHING, True, trained.matching, untrained.matching)
     least_rank = max(LEAST_RANK, LEAST_RANK_SHARE * untrained.spectral.rankme)
@@ -68,10 +70,11 @@ def verify(
     ]
     checks = (
         _finite(objective.state_dict()),
-        _moved(objective.embedder(), twin.embedder()),
+        _moved(objective.embedder(), start.embedder()),
         _no_critical(findings),
         *(_at_least(*check, samples=held_out.samples) for check in measured),
         gain_check(gain),
+        *([gain_check(over_start, "gain_over_start", "at the start")] if over_start else []),
     )
     return Verification(
         passed=all(check.result == "pass" for check in checks),
@@ -81,12 +84,16 @@ def verify(
     )
 
 
+def measurable(gain: Gain) -> bool:
+    return gain.samples >= FEWEST_SAMPLES and gain.groups >= FEWEST_GROUPS
+
+
 def gain_check(gain: Gain, name: str = "gain_over_untrained", rival: str = "untrained") -> Check:
     least = LEAST_ERROR_REMOVED * (1 - gain.theirs if gain.higher_is_better else gain.theirs)
     low, high = gain.interval
     found = f"{gain.metric}: {gain.ours:.3f} against {gain.theirs:.3f} {rival} (gain {low:+.3f} to {high:+.3f}, 95%)."
     result: Result
-    if gain.samples < FEWEST_SAMPLES or gain.groups < FEWEST_GROUPS:
+    if not measurable(gain):
         result = "inconclusive"
         reason = (
             f"Too little held-out data to tell: {gain.samples} samples in {gain.groups} groups, where "

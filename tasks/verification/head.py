@@ -21,5 +21,9 @@ class Head:
     def scores(self, embeddings: np.ndarray) -> np.ndarray:
         return embeddings @ self.weight.T + self.bias
 
-    def probabilities(self, embeddings: np.ndarray) -> np.ndarray:
-        return special.softmax(self.scores(embeddings), 1)
+    def outputs(self, embeddings: np.ndarray) -> dict[str, np.ndarray]:
+        scores = self.scores(embeddings)
+        if not self.classes:
+            return {"value": scores[:, 0].astype(np.float32)}
+        probabilities = special.softmax(scores, 1).astype(np.float32)
+        return {"label": np.array(self.classes)[scores.argmax(1)], "probabilities": probabilities}

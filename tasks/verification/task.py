@@ -12,7 +12,8 @@ from jepaflow.tasks.federation.placement import Placement, SiteFailure
 from jepaflow.tasks.federation.run import load_run
 from jepaflow.tasks.verification.candidate import candidate_of
 from jepaflow.tasks.verification.evaluation import Evaluation, RoundEvaluation, merge_evaluation
-from jepaflow.tasks.verification.gate import Verification, verify
+from jepaflow.tasks.verification.gate import Verification
+from jepaflow.tasks.verification.judge import judge
 from jepaflow.tasks.verification.neighbours import Picture, nearest_neighbours
 from jepaflow.tasks.verification.probes import Probing, run_probes
 from jepaflow.tasks.verification.ridge_probes import ridge_probes
@@ -38,17 +39,21 @@ def merge_sums(folder: RunFolder, record: RoundRecord, sums: list[Sums], recover
 
 
 @task(name="probe", cache_policy=NO_CACHE)
-def probe(folder: RunFolder, placement: Placement | None = None) -> tuple[Probing, list[list[Picture]]]:
+def probe(folder: RunFolder, placement: Placement) -> tuple[Probing, list[list[Picture]]]:
     run = load_run(folder)
     candidate = candidate_of(folder, run, read_journal(folder)[-1])
-    if placement and not run.data.readable:
+    if not run.data.readable:
         return ridge_probes(candidate, run.data, str(folder.scratch), run.environment.threads, placement), []
     return run_probes(candidate, run.data), nearest_neighbours(candidate, run.data)
 
 
 @task(name="verify", cache_policy=NO_CACHE)
 def verify_model(
-    folder: RunFolder, trained: Evaluation, untrained: Evaluation, gain: Gain | None, findings: list[Finding]
+    folder: RunFolder,
+    trained: Evaluation,
+    untrained: Evaluation,
+    gain: Gain | None,
+    findings: list[Finding],
+    placement: Placement,
 ) -> Verification:
-    candidate = candidate_of(folder, load_run(folder), read_journal(folder)[-1])
-    return verify(candidate.load(), candidate.twin().load(), trained, untrained, gain, findings)
+    return judge(folder, trained, untrained, gain, findings, placement)
