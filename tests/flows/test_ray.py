@@ -35,7 +35,15 @@ TINY = {
     "train": {"steps": 60, "batch_size": 32, "threads": 1, "device": "cpu", "precision": "float32"},
     "federation": {"rounds": 3},
 }
-ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+# With statistics off, a head still reports that they are off, unless it has nowhere to.
+ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USAGE_STATS_REPORT_URL": ""}
+# The `ray` command. Even with --node-ip-address, it and its agents would each look up the route to a public address.
+RAY = """
+import os, ray.scripts.scripts as ray
+ray.services.get_node_ip_address = lambda *_: {address!r}
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+ray.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +66,9 @@ def cluster(tmp_path_factory):
             (host.home / "ray_bootstrap_config.yaml").write_text("{}")
             line = ["start", f"--node-ip-address={host.address}", "--num-cpus=1", "--object-store-memory=80000000"]
             role.append(f"--temp-dir={short}/{host.name}")
-            started = host.run(Path(sys.executable).with_name("ray"), *line, *role, env=ENVIRONMENT, stdout=None)
-            assert started.returncode == 0
+            ray = (sys.executable, "-P", "-c", RAY.format(address=host.address))
+            assert host.run(*ray, *line, *role, env=ENVIRONMENT, stdout=subprocess.DEVNULL).returncode == 0
+            assert host.tries_to_leave() == 0
         yield head, north, address
 
 
@@ -87,14 +96,15 @@ def test_two_nodes_with_their_own_data_give_the_weights_of_local_workers(cluster
 
     head.hide(tmp_path / "north")
     north.hide(tmp_path / "south")
-    on_ray = saved(tmp_path, config, runner={"address": address})
+    on_ray = saved(tmp_path, config, runner={"kind": "ray", "address": address})
     done = head.run(*JEPAFLOW, "run", on_ray, "--json", env=ENVIRONMENT | {"JEPAFLOW_WORKSPACE": tmp_path / "shared"})
     summary = json.loads(done.stdout)
     assert summary.get("status") in ("promoted", "rejected"), summary
     assert summary["weights_hash"] == last.weights_hash
     assert [site["rounds_accepted"] for site in summary["sites"]] == [3, 3]
     assert list((north.home / ".jepaflow" / "cache").iterdir())
-    assert not list((tmp_path / "shared").glob("cache/**/*.npy"))
+    assert not (tmp_path / "shared" / "cache").exists()
+    assert head.tries_to_leave() == north.tries_to_leave() == 0
 
 
 @pytest.mark.slow
@@ -112,7 +122,7 @@ def test_a_missing_node_a_killed_task_and_a_cut_cable_are_site_faults(cluster, t
         "gpus": {"gpus": 2},
     }
     sites = {name: site | {"source": "digits"} for name, site in sites.items()}
-    placed = saved(tmp_path, TINY, runner={"address": address}, **{"federation.sites": sites})
+    placed = saved(tmp_path, TINY, runner={"kind": "ray", "address": address}, **{"federation.sites": sites})
     script, pipes = (
         Path(__file__).with_name("ray_coordinator.py"),
         {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
