@@ -1,16 +1,31 @@
 """The drill: inject each fault into real training, and see whether the diagnosis names it and its fix cures it."""
 
+import torch
 from prefect import flow
 
+from jepaflow.flows.runtime.showing import mlflow_link, show_summary
+from jepaflow.tasks.drill.options import checked_options
 from jepaflow.tasks.drill.plan import plan
 from jepaflow.tasks.drill.score import Score, score
 from jepaflow.tasks.drill.task import rehearse
+from jepaflow.tasks.drill.wording import COLUMNS, false_alarms, score_rows
 from jepaflow.tasks.tracking.drill import log_drill
 
 
 @flow(name="drill")
-def drill(runs: int, seed: int, sources: list[str]) -> tuple[Score, str]:
-    """Returns the score, and the id of the MLflow run that holds it."""
+def drill(runs: int | None = None, seed: int = 0, data: list[str] | None = None) -> tuple[Score, str]:
+    """Inject faults into small real trainings, diagnose them blind, and try the suggested fixes.
+
+    Args:
+        runs: Faulty runs, each with a healthy twin. By default, one for each fault.
+        seed: Draws each run's model, strength, onset and distraction.
+        data: Images with classes to train on; by default `digits`.
+    """
+    runs, sources = checked_options(runs, data)
+    # These models are too small to share out, and one thread gives the same numbers on any number of cores.
+    torch.set_num_threads(1)
     pairs = [rehearse(healthy, faulty) for healthy, faulty in plan(runs, seed, sources)]
     result = score(pairs)
-    return result, log_drill(result, pairs, {"runs": runs, "seed": seed, "sources": ", ".join(sources)})
+    run_id = log_drill(result, pairs, {"runs": runs, "seed": seed, "sources": ", ".join(sources)})
+    show_summary(false_alarms(result), COLUMNS, score_rows(result), mlflow_link(run_id))
+    return result, run_id

@@ -1,6 +1,7 @@
 """How a run of the main flow is named, how it ends, and who hears of it."""
 
 import contextlib
+import sys
 from typing import Any
 
 from prefect.client.schemas.objects import FlowRun
@@ -14,6 +15,7 @@ from jepaflow.configs.outages import patiently
 from jepaflow.configs.schema import Config
 from jepaflow.flows.runtime.launch import requested_config
 from jepaflow.flows.runtime.showing import mlflow_link, show_summary
+from jepaflow.tasks.data.wording import printable
 from jepaflow.tasks.housekeeping.webhook import Notice, notify
 from jepaflow.tasks.tracking.summary import Summary
 from jepaflow.tasks.tracking.wording import PROBE_COLUMNS, finding_title, probe_row
@@ -42,6 +44,8 @@ def announce(flow: object, flow_run: FlowRun, state: State) -> None:
         (summary.model_dump() if summary else facts)
         | {"name": config.name if config else flow_run.name, "mlflow_url": link, "prefect_url": url_for(flow_run)}
     )
+    if flow_run.deployment_id:  # a command prints its own verdict
+        print(printable(f"{notice.name}: {notice.status}. {notice.reason}"), file=sys.stderr)
     try:
         rows = map(probe_row, summary.probes if summary else ())
         show_summary(_text(notice, summary), PROBE_COLUMNS, rows, link, flow_run.id)

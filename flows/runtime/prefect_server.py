@@ -20,7 +20,7 @@ from jepaflow.configs.files import is_locked, locked, write_atomically
 from jepaflow.configs.workspace import Workspace
 
 LOOPBACK = "127.0.0.1"
-# A first start builds the database, in about 10 s on an idle machine.
+# A first start builds the database, in about 7 s on an idle machine.
 STARTUP_SECONDS = 300
 SHUTDOWN_SECONDS = 30
 
@@ -67,6 +67,9 @@ class PrefectServer:
 
     def wait(self) -> None:
         wait_until_healthy(self.port, "/api/health", self.files["log"])
+
+    def is_alive(self) -> bool:
+        return is_locked(self.files["alive"])
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from jepaflow.configs.credentials import without_credentials
+from jepaflow.configs.errors import InputError
 from jepaflow.configs.workspace import Workspace, turn_telemetry_off
 from jepaflow.flows.runtime.importing import uncollected
 from jepaflow.flows.runtime.prefect_server import LOOPBACK, prefect_server
@@ -38,9 +40,18 @@ def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[
         if server:
             server.wait()
             stack.enter_context(settings.temporary_settings({"api.url": f"{server.url}/api", "ui_url": server.url}))
+        else:
+            _check_named_server()
         stack.callback(EventsWorker.drain_all, timeout=30)
         stack.callback(APILogWorker.drain_all, timeout=30)
         yield
+
+
+def prefect_address() -> str:
+    """Where the UI is, inside a session."""
+    from prefect.settings import get_current_settings
+
+    return without_credentials(get_current_settings().ui_url or "")
 
 
 def outcome(state: "State") -> Any:
@@ -49,6 +60,17 @@ def outcome(state: "State") -> Any:
     if isinstance(result, BaseException):
         raise result
     return result
+
+
+def _check_named_server() -> None:
+    from prefect import get_client
+
+    try:
+        with get_client(sync_client=True) as client:
+            client.hello().raise_for_status()
+    except Exception as error:
+        url, why = without_credentials(os.environ["PREFECT_API_URL"]), type(error).__name__
+        raise InputError(f"PREFECT_API_URL: Prefect does not answer at {url} ({why}). Check it, or unset it.") from None
 
 
 def _bypass_proxies() -> None:

@@ -6,14 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 from jepaflow.cli.result import Result
-from jepaflow.configs.errors import InputError
 
 if TYPE_CHECKING:
     from rich.console import Group
 
     from jepaflow.tasks.drill.score import Score
-
-MOST_RUNS = 10_000
 
 
 def drill(
@@ -30,18 +27,10 @@ def drill(
     data
         Images with classes to train on; by default `digits`. May be repeated.
     """
-    if runs is not None and not 1 <= runs <= MOST_RUNS:
-        raise InputError(f"--runs: {runs} is out of range. Give 1 to {MOST_RUNS}.")
-    import torch
-
     from jepaflow.flows.runtime.session import prefect_session
-    from jepaflow.tasks.drill.plan import FAULTS
-    from jepaflow.tasks.drill.splits import check_sources
+    from jepaflow.tasks.drill.options import checked_options
 
-    runs, sources = runs or len(FAULTS), list(data or ["digits"])
-    check_sources(sources)
-    # These models are too small to share out, and one thread gives the same numbers on any number of cores.
-    torch.set_num_threads(1)
+    runs, sources = checked_options(runs, data)
     print(f"Training {runs} faulty runs and their healthy twins.", file=sys.stderr)
     with prefect_session():
         from jepaflow.flows.drill import drill as flow
@@ -54,19 +43,10 @@ def _text(score: "Score", run_id: str) -> "Group":
     from rich.console import Group
 
     from jepaflow.cli.verdict import table
+    from jepaflow.tasks.drill.wording import COLUMNS, false_alarms, score_rows
 
-    rows = [
-        (
-            fault,
-            f"{tally.right}/{tally.runs}",
-            "" if tally.delay is None else f"{tally.delay:g}",
-            f"{tally.cured}/{tally.fixes}" if tally.fixes else "",
-            ", ".join(verdict for verdict in score.confusion.get(fault, ()) if verdict != fault),
-        )
-        for fault, tally in [*score.by_fault.items(), ("all", score.faulty)]
-    ]
     return Group(
-        table(("fault", "named first", "delay, steps", "cured", "taken for"), rows),
-        f"Healthy runs with a warning: {score.false_alarms}/{score.healthy_runs}",
+        table(COLUMNS, score_rows(score)),
+        false_alarms(score),
         f"MLflow run {run_id}, in the experiment `drill`, has the confusion matrix and every finding.",
     )

@@ -4,35 +4,67 @@ import contextlib
 import os
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from jepaflow.cli.result import Result
+from jepaflow.configs.errors import InputError
+
+if TYPE_CHECKING:
+    from jepaflow.flows.runtime.deployments import Deployment
 
 
-def up(*, mlflow_port: int | None = None, prefect_port: int | None = None) -> Result:
-    """Serve the MLflow and Prefect UIs for the workspace, on this machine only, until Ctrl-C.
+def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None = None) -> Result:
+    """Serve the MLflow and Prefect UIs on this machine only, and run the configs on their schedules, until Ctrl-C.
 
     Parameters
     ----------
+    configs
+        YAML files. One without a `schedule` is started from Prefect's UI.
     mlflow_port
-        By default 5000, or any free port if that is taken.
+        By default the workspace's last, or 5000, or any free port.
     prefect_port
         By default the workspace's last, or any free port. A server that is already running keeps its own.
     """
+    from jepaflow.configs.files import locked
     from jepaflow.configs.workspace import Workspace, turn_telemetry_off
-    from jepaflow.flows.runtime.mlflow_server import mlflow_server
+    from jepaflow.flows.runtime.deployments import plan_deployments
+    from jepaflow.flows.runtime.mlflow_server import mlflow_address, mlflow_server
     from jepaflow.flows.runtime.prefect_server import prefect_server
+    from jepaflow.flows.runtime.scheduler import scheduler
 
     turn_telemetry_off()
-    workspace, addresses = Workspace.current(), {}
+    workspace, deployments, addresses = Workspace.current(), plan_deployments(configs), {}
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(workspace.lock("up"), wait=False))
+        except BlockingIOError:
+            raise InputError(
+                f"{workspace.path}: is up already, and its ports are in use (MLflow: {mlflow_address()}). "
+                "Stop that `jepaflow up`, and give one all the files."
+            ) from None
+        print("Starting MLflow and Prefect…", file=sys.stderr)
         named = os.environ.get("PREFECT_API_URL")
         prefect = None if named else stack.enter_context(prefect_server(workspace, prefect_port))
-        addresses["mlflow"] = stack.enter_context(mlflow_server(workspace, mlflow_port))
-        if prefect:
-            prefect.wait()
-        addresses["prefect"] = prefect.url if prefect else str(named).removesuffix("/").removesuffix("/api")
+        mlflow = stack.enter_context(mlflow_server(workspace, mlflow_port))
+        runner = stack.enter_context(scheduler(workspace, deployments))
+        addresses = {"mlflow": mlflow.wait(), "prefect": runner.wait()}
         print(f"MLflow   {addresses['mlflow']}\nPrefect  {addresses['prefect']}", flush=True)
-        print("Ctrl-C stops them.", file=sys.stderr)
-        while True:
-            time.sleep(3600)
+        lines = [_describe(each) for each in deployments if each.config]
+        print(*lines, "Ctrl-C stops them.", sep="\n", file=sys.stderr)
+        parts = {"Prefect's server": prefect, "MLflow's server": mlflow, "the scheduler": runner}
+        while not (ended := [name for name, part in parts.items() if part and not part.is_alive()]):
+            time.sleep(1)
+        raise OSError(f"{ended[0]} has stopped. The logs are in {workspace.path}.")
     return Result(addresses, None)
+
+
+def _describe(deployment: "Deployment") -> str:
+    from jepaflow.tasks.data.wording import printable
+
+    if not (schedule := deployment.schedule):
+        when = "has no schedule; start it from Prefect's UI"
+    elif schedule.cron:
+        when = f"runs at {schedule.cron} ({schedule.timezone})"
+    else:
+        when = f"runs every {schedule.interval:,} s"
+    return printable(f"{deployment.name} {when}.")

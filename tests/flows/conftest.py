@@ -2,8 +2,10 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -59,11 +61,11 @@ def command():
 
 @pytest.fixture(scope="session")
 def eventually():
-    def wait(condition, seconds=120):
+    def wait(condition, seconds=120, pause=0.02):
         give_up = time.monotonic() + seconds
         while not (value := condition()):
             assert time.monotonic() < give_up, "it never happened"
-            time.sleep(0.02)
+            time.sleep(pause)
         return value
 
     return wait
@@ -95,3 +97,24 @@ def processes_of():
         ]
 
     return find
+
+
+@pytest.fixture(scope="module")
+def receiver():
+    """A webhook on loopback. It keeps the `posts`, and gives the `answers` in turn, then 200."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(server.answers.pop(0) if server.answers else 200)
+            self.send_header("Location", server.url)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.posts, server.answers = f"http://127.0.0.1:{server.server_port}/hook", [], []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()

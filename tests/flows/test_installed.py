@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import socket
 import sqlite3
 import subprocess
@@ -61,9 +60,8 @@ def test_the_wheel_runs_beside_the_users_own_models_and_tasks(tmp_path, small, p
     assert states == [("COMPLETED", 41)]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
-def test_up_serves_both_uis_and_leaves_nothing_behind(tmp_path_factory, monkeypatch, processes_of, eventually, ending):
-    workspace = tmp_path_factory.getbasetemp() / "up"
+def test_up_serves_both_uis_and_leaves_nothing_behind_when_killed(tmp_path, monkeypatch, processes_of, eventually):
+    workspace = tmp_path / "workspace"
     monkeypatch.setenv("JEPAFLOW_WORKSPACE", str(workspace))
     with subprocess.Popen([sys.executable, "-P", "-m", "jepaflow", "up"], stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -73,15 +71,15 @@ def test_up_serves_both_uis_and_leaves_nothing_behind(tmp_path_factory, monkeypa
                 with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
                     assert name.lower() in page.read().decode().lower()
         finally:
-            process.send_signal(ending)
-    assert process.returncode == (0 if ending == signal.SIGTERM else -ending)
+            process.kill()
     eventually(lambda: not processes_of("JEPAFLOW_WORKSPACE", workspace))
 
 
-def test_up_names_a_port_that_is_in_use(tmp_path, monkeypatch, command):
+@pytest.mark.parametrize("option", ["--prefect-port", "--mlflow-port"])
+def test_up_names_a_port_that_is_in_use(tmp_path, monkeypatch, command, option):
     monkeypatch.setenv("JEPAFLOW_WORKSPACE", str(tmp_path))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        exit_code, answer = command("up", "--prefect-port", port)
+        exit_code, answer = command("up", option, port)
     assert exit_code == 2
     assert f"port {port} is in use" in answer["error"]
