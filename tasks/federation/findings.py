@@ -24,7 +24,7 @@ FIXES = {
     "corrupt_shard": "Check the disk, and the link from the site to the store. More `sharding.parity` rebuilds more.",
     "malformed": "Check that the site runs the same jepaflow release and config as the coordinator.",
     "crash": "Look for an out-of-memory kill at the site; a smaller `train.batch_size` needs less.",
-    "hang": "Check the site's machine and storage. If it is only slow, raise `federation.deadline`.",
+    "hang": "Check the site's machine, storage and link. If it is only slow, raise `federation.deadline`.",
     "refused": "Change the run to fit, or ask the site to change its config.",
     "bad_signature": "Compare the site's key in `federation.sites` with its own. If they agree, someone else wrote it.",
     "replayed": "Someone put an old answer in the new one's place. Check who can write to the bucket.",

@@ -94,7 +94,8 @@ class RemoteSites:
             if order.deadline and waited > order.deadline:
                 raise SiteFailure("hang", f"it passed the deadline of {order.deadline:g} s")
             if waited - heard > order.patience:
-                advice = "" if beat else "; is `jepaflow site serve` running there, under this name and on this store?"
+                first = order.work.job == "prepare" and not beat
+                advice = ". Start `jepaflow site serve` there, under this name and on this store" * first
                 raise SiteFailure("hang", f"it gave no sign of life for {order.patience:g} s{advice}")
 
     def _pause(self, seconds: float) -> None:
