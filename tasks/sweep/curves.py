@@ -1,6 +1,5 @@
 """A sweep's curves, drawn together."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,7 +24,7 @@ def curves_figure(points: Sequence[tuple[str, Sequence[Trial]]], score: str, tar
             _draw(axes, trials, metric, clock, f"C{place}" if place < MOST_NAMED else "0.8")
         if metric == score and target is not None:
             axes.axhline(target, color="black", linestyle=":", linewidth=1)
-        losses = [value for line in axes.lines for value in np.asarray(line.get_ydata()) if math.isfinite(value)]
+        losses = [value for line in axes.lines for value in np.asarray(line.get_ydata())]
         if metric != score and losses and min(losses) > 0 and max(losses) > 20 * min(losses):
             axes.set_yscale("log")
         axes.set_xlabel(unit)
@@ -53,6 +52,6 @@ def _draw(axes: Axes, trials: Sequence[Trial], metric: str, clock: str, colour: 
 
 
 def _curve(trial: Trial, metric: str, clock: str) -> np.ndarray:
-    """[evaluations, 2], without those whose metric is not finite."""
-    points = np.array([(getattr(each, clock), each.metrics.get(metric, math.nan)) for each in trial.evaluations])
-    return points[np.isfinite(points[:, 1])]
+    """[evaluations, 2], up to the last before any divergence."""
+    sound = (each for each in trial.evaluations if each.finite and metric in each.metrics)
+    return np.array([(getattr(each, clock), each.metrics[metric]) for each in sound]).reshape(-1, 2)

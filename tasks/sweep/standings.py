@@ -27,7 +27,7 @@ class Spread(Value):
 
 
 class Standing(Value):
-    """One point over its seeds. Scores are of the seeds that finished.
+    """One point over its seeds. Scores and training times are of the seeds that finished.
 
     Times to the target are medians over all seeds, with infinity for each that never reached it; None without a target.
     """
@@ -37,7 +37,8 @@ class Standing(Value):
     statuses: tuple[Literal["finished", "diverged", "failed"], ...]
     validation: Spread | None
     test: Spread | None
-    training_seconds: float | None
+    seconds: float | None
+    cpu_seconds: float | None
     reached: int
     steps_to_target: float | None
     seconds_to_target: float | None
@@ -63,7 +64,8 @@ def standing_of(point: int, settings: dict[str, Any], results: Sequence[TrialRes
         statuses=tuple(result.status for result in results),
         validation=Spread.of([_last(trial, "validation") for trial in finished]),
         test=Spread.of([_last(trial, "test") for trial in finished]),
-        training_seconds=statistics.fmean(trial.final.seconds for trial in finished) if finished else None,
+        seconds=statistics.fmean(trial.final.seconds for trial in finished) if finished else None,
+        cpu_seconds=statistics.fmean(trial.final.cpu_seconds for trial in finished) if finished else None,
         reached=sum(math.isfinite(trial.steps_to_target) for trial in trials) if aimed else 0,
         steps_to_target=median("steps_to_target"),
         seconds_to_target=median("seconds_to_target"),

@@ -71,7 +71,7 @@ class SweepSummary(Value):
             score = [str(each.validation)] * bool(each.validation) + [f"{n} {word}" for word, n in lost.items()]
             race = [f"{each.reached}/{len(each.statuses)}", _shown(each.steps_to_target, ",.0f")]
             row = [*(spelled(each.settings[key]) for key in self.varied), ", ".join(score)]
-            rows.append([*row, _shown(each.training_seconds), *[*race, _shown(each.seconds_to_target)] * aimed])
+            rows.append([*row, _shown(each.seconds), *[*race, _shown(each.seconds_to_target)] * aimed])
         return columns, rows
 
 
