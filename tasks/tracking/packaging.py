@@ -1,6 +1,5 @@
 """Saving an objective as an MLflow model that loads without jepaflow, and checking that it came back the same."""
 
-import copy
 import functools
 import importlib.metadata
 import warnings
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from jepaflow.models.exporting import exported
 from jepaflow.tasks.tracking.card import ModelCard, StoredModel
 from jepaflow.tasks.tracking.likeness import check_alike, live_outputs
 
@@ -58,14 +58,6 @@ def check_load_back(folder: Path, live: StoredModel, samples: torch.Tensor) -> N
         )
         for each in copies:
             check_alike("The stored model", each, live_outputs(embedder, head, x), x)
-
-
-def exported(network: torch.nn.Module, shape: tuple[int, ...]) -> torch.export.ExportedProgram:
-    # The archive stores a tensor plainly only if it is contiguous; an example of one sample would fix the batch size.
-    network = copy.deepcopy(network).requires_grad_(False)
-    for tensor in network.parameters():
-        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-    return torch.export.export(network, (torch.zeros(2, *shape),), dynamic_shapes=({0: torch.export.Dim("batch")},))
 
 
 def _signature(card: ModelCard) -> Any:

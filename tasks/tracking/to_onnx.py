@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
 from jepaflow.models.embedder import Embedder
+from jepaflow.models.exporting import exported
 from jepaflow.tasks.tracking.blueprint import METADATA_KEY, Blueprint
 from jepaflow.tasks.tracking.likeness import Outputs
-from jepaflow.tasks.tracking.packaging import exported
 from jepaflow.tasks.verification.head import Head
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
