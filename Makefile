@@ -26,6 +26,7 @@ $(VENV)/installed: pyproject.toml
 		|| $(BIN)/pip install -q --retries 1 --no-deps --index-url $(CPU_TORCH_INDEX) $(TORCH) \
 		|| echo "No CPU build of torch was found; taking PyPI's."
 	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	$(BIN)/python -m compileall -q jepaflow flows tasks models configs
 	touch $@
 
 lint:

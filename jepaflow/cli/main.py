@@ -1,6 +1,7 @@
 """The `jepaflow` command. Commands import what is heavy only once they run, so that help and errors come at once."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -99,4 +100,5 @@ def main() -> None:
             Console(markup=False, highlight=False, emoji=False, width=width).print(result.text)
     if as_json:
         print(strict_json(dict(result.data)))
+    gc.freeze()  # or Python spends a second or two taking torch and MLflow apart
     sys.exit(result.exit_code)
