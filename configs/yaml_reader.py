@@ -68,14 +68,14 @@ def parse_yaml(text: str, origin: str) -> Any:
             return [build(item, depth + 1) for item in node.value]
         if not isinstance(node, yaml.MappingNode):
             value = loader.construct_object(node)
-            return _joined(value) if isinstance(value, str) else value
+            return _text(value) if isinstance(value, str) else value
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in node.value:
             where = f"{origin}, line {key.start_mark.line + 1}"
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{where}: a key must be plain text.")
-            if (name := _joined(key.value)) in own:
+            if (name := _text(key.value)) in own:
                 raise InputError(f"{where}: {name!r} is given twice. Keep one.")
             built = build(value, depth + 1)
             if name == "<<" and isinstance(built, dict):
@@ -94,7 +94,9 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: not valid YAML ({error.problem}). Check its indents and quotes.") from None
-    except (yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError) as error:
+    except RecursionError:
+        raise _too_large(origin) from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         raise InputError(f"{origin}: not valid YAML ({str(error).splitlines()[0]}). Save it as plain text.") from None
 
 
@@ -113,8 +115,10 @@ def _check_size(text: str, origin: str) -> None:
                 raise _too_large(origin)
 
 
-def _joined(text: str) -> str:
-    """JSON spells an emoji as two escapes, which PyYAML leaves apart."""
+def _text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError(f"{text[:80]!r} has a NUL character; write backslashes within single quotes")
+    # JSON spells an emoji as two escapes, which PyYAML leaves apart.
     return text.encode("utf-16", "surrogatepass").decode("utf-16")
 
 

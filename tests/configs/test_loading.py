@@ -90,6 +90,8 @@ def test_a_mistake_is_named_with_its_fix(override, message):
         ("train.lr: 1", "write it as train: {lr: …}"),
         ("extends: IMAGES", "Did you mean 'images'"),
         ("extends: ~nobody-at-all/c.yaml", "no such config"),
+        (r'data: {source: "~\0"}', "NUL character"),
+        (r'model: {encoder: "\0/a:b"}', "NUL character"),
         ("extends: imagse", "Did you mean 'images'"),
         ("name: !!python/object/apply:os.getcwd []", "c.yaml"),
         ("a: " + "[" * 3000 + "]" * 3000, "c.yaml"),
