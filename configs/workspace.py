@@ -1,16 +1,20 @@
 """Where jepaflow keeps its state."""
 
+import functools
+import json
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import is_locked
 
 TELEMETRY_OFF = {
     "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "ORT_DISABLE_TELEMETRY": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
@@ -20,6 +24,14 @@ def turn_telemetry_off() -> None:
     """Call before importing Prefect or MLflow. What the user set stays."""
     for name, value in TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)
+
+
+@functools.lru_cache(maxsize=16)
+def _store_url(start: Path, _version: int) -> str | None:
+    try:
+        return json.loads(start.read_bytes())["config"]["sharding"].get("store")
+    except (ValueError, LookupError, TypeError):
+        raise IntegrityError(f"{start}: damaged, so it does not say where the run's shards are.") from None
 
 
 @dataclass(frozen=True)
@@ -45,8 +57,14 @@ class RunFolder:
         return self.path / "journal"
 
     @property
-    def store(self) -> Path:
-        return self.path / "store"
+    def url(self) -> str | None:
+        """What holds the run's stores, if `sharding.store` took them out of this folder."""
+        url = _store_url(self.start, self.start.stat().st_mtime_ns) if self.start.exists() else None
+        return url and f"{url.rstrip('/')}/{self.id}"
+
+    @property
+    def store(self) -> Path | str:
+        return self._stored("store")
 
     @property
     def summary(self) -> Path:
@@ -68,8 +86,8 @@ class RunFolder:
     def scratch(self) -> Path:
         return self.path / "scratch"
 
-    def site_store(self, site: int) -> Path:
-        return self.path / "sites" / str(site) / "store"
+    def site_store(self, site: int) -> Path | str:
+        return self._stored(f"sites/{site}/store")
 
     def trace(self, site: int, round_number: int) -> Path:
         return self.path / "sites" / str(site) / "traces" / f"round-{round_number:05}.json"
@@ -79,6 +97,9 @@ class RunFolder:
 
     def is_live(self) -> bool:
         return is_locked(self.lock)
+
+    def _stored(self, name: str) -> Path | str:
+        return f"{url}/{name}" if (url := self.url) else self.path / name
 
 
 @dataclass(frozen=True)

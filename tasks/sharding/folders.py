@@ -2,22 +2,16 @@
 
 import errno
 import fcntl
-import io
 import os
 import shutil
 import stat
-import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Protocol
-
-if TYPE_CHECKING:
-    from fsspec import AbstractFileSystem
+from typing import BinaryIO, Protocol
 
 PARTIAL = ".shard-partial"
-ABANDONED_SECONDS = 3600  # object stores have no locks; no writer pauses for so long between two files
 
 
 class Folder(Protocol):
@@ -131,45 +125,3 @@ class DiskFolder:
         with suppress(FileNotFoundError, BlockingIOError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
             if self.size(keystone) is None:
                 shutil.rmtree(self.path)
-
-
-class ObjectFolder:
-    """A prefix in any other fsspec file system, where one upload is atomic, as in S3."""
-
-    def __init__(self, filesystem: "AbstractFileSystem", path: str) -> None:
-        self.filesystem, self.path = filesystem, path
-
-    def locate(self, name: str) -> str:
-        return self.filesystem.unstrip_protocol(f"{self.path}/{name}")
-
-    def size(self, name: str) -> int | None:
-        try:
-            info = self.filesystem.info(f"{self.path}/{name}")
-        except FileNotFoundError:
-            return None
-        return info["size"] if info["type"] == "file" else None
-
-    def open(self, name: str) -> BinaryIO:
-        return io.BytesIO(self.filesystem.cat_file(f"{self.path}/{name}"))
-
-    @contextmanager
-    def writing(self, names: Sequence[str]) -> Iterator[list[BinaryIO]]:
-        files = [io.BytesIO() for _ in names]
-        yield list(files)
-        self.filesystem.pipe({f"{self.path}/{name}": file.getvalue() for name, file in zip(names, files, strict=True)})
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        yield
-
-    def remove(self, first: str) -> None:
-        with suppress(FileNotFoundError):
-            self.filesystem.rm_file(f"{self.path}/{first}")
-        with suppress(FileNotFoundError):
-            self.filesystem.rm(self.path, recursive=True)
-
-    def sweep(self, keystone: str) -> None:
-        if self.size(keystone) is None:
-            times = [self.filesystem.modified(path).timestamp() for path in self.filesystem.find(self.path)]
-            if time.time() - max(times, default=0) > ABANDONED_SECONDS:
-                self.remove(keystone)

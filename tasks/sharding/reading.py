@@ -79,6 +79,13 @@ class ShardReader(ExitStack):
                 else:
                     self._files[index] = file
 
+    def intact(self) -> dict[str, BinaryIO]:
+        """The shards that are as the manifest says, by name, each at its start."""
+        self._examine(range(len(self.manifest.names)))
+        for file in self._files.values():
+            file.seek(0)
+        return {self.manifest.names[index]: file for index, file in sorted(self._files.items())}
+
     def check(self) -> tuple[str, ...]:
         """The names of all lost or damaged shards. ShardError if they are more than the parity can rebuild."""
         self._examine(range(len(self.manifest.names)))

@@ -2,19 +2,21 @@
 
 import io
 import re
+import shutil
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import fsspec
 import torch
-from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from jepaflow.configs.errors import InputError
+from jepaflow.configs.outages import Outage
 from jepaflow.configs.sharding import ShardingConfig
-from jepaflow.tasks.sharding.folders import DiskFolder, Folder, ObjectFolder
+from jepaflow.tasks.sharding.folders import DiskFolder, Folder
 from jepaflow.tasks.sharding.manifest import MANIFEST_NAME, SHA256_PATTERN, Manifest, ShardError
+from jepaflow.tasks.sharding.objects import ObjectFolder, Objects
 from jepaflow.tasks.sharding.raw import TORCH_DTYPES, as_raw, bytes_of
 from jepaflow.tasks.sharding.reading import ShardReader, read_manifest
 from jepaflow.tasks.sharding.specs import Bytes
@@ -39,30 +41,22 @@ def _is_ref(text: object) -> bool:
 class Store:
     """Safe for many processes, and for a kill at any moment: a ref exists only once its manifest has landed."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, patience: float | None = None) -> None:
+        """`url` is a folder's path or a URL. `patience` is the seconds to wait out an outage, if not the usual."""
         self.url = url
-        if "://" not in url:  # to fsspec, "::" in a folder's name would chain file systems
-            self._filesystem, self._root = LocalFileSystem(), str(Path(url).absolute())
-            return
-        try:
-            self._filesystem, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            raise InputError(f"{url}: this store cannot be opened ({error}). For S3: pip install s3fs") from error
+        on_disk = "://" not in url or url.startswith("file://")
+        self._root = Path(url.removeprefix("file://")).absolute() if on_disk else Objects(url, patience)
 
     def _folder(self, ref: str) -> Folder:
         if not _is_ref(ref):
             raise ShardError(f"{ref!r:.80} is not a ref: a ref is 64 lower-case hexadecimal digits.")
-        if isinstance(self._filesystem, LocalFileSystem):
-            return DiskFolder(Path(self._root, ref))
-        return ObjectFolder(self._filesystem, f"{self._root.rstrip('/')}/{ref}")
+        return DiskFolder(self._root / ref) if isinstance(self._root, Path) else ObjectFolder(self._root, ref)
 
     def _entries(self) -> list[str]:
         """Refs that have a folder, finished or not."""
-        try:
-            paths = self._filesystem.ls(self._root, detail=False)
-        except FileNotFoundError:
-            return []
-        return sorted(filter(_is_ref, (path.rstrip("/").rpartition("/")[2] for path in paths)))
+        if isinstance(self._root, Path):
+            return sorted(filter(_is_ref, (path.name for path in self._root.glob("*"))))
+        return sorted(filter(_is_ref, {path.partition("/")[0] for path in self._root.sizes()}))
 
     def put(
         self, tensors: Mapping[str, Tensor], layout: ShardingConfig, metadata: Mapping[str, str] | None = None
@@ -96,6 +90,19 @@ class Store:
                 views[name][offset : offset + len(chunk)] = chunk
         return Stored(tensors, manifest.metadata, rebuilt)
 
+    def copy(self, ref: str, target: "Store", most_bytes: int | None = None) -> None:
+        """File by file. A damaged shard is left out, for whoever reads the copy to rebuild or report."""
+        manifest, folder = self.manifest(ref), target._folder(ref)
+        if most_bytes is not None and manifest.stored_bytes > most_bytes:
+            raise ShardError(f"{ref}: it has {manifest.stored_bytes:,} bytes, over the limit of {most_bytes:,}.")
+        with ShardReader(self._folder(ref), manifest) as reader, folder.claimed():
+            intact = reader.intact()
+            with folder.writing(list(intact)) as files:
+                for source, file in zip(intact.values(), files, strict=True):
+                    shutil.copyfileobj(source, file)
+            with folder.writing([MANIFEST_NAME]) as (file,):
+                file.write(manifest.content)
+
     def manifest(self, ref: str) -> Manifest:
         return read_manifest(self._folder(ref), ref)
 
@@ -108,7 +115,9 @@ class Store:
         return _is_ref(ref) and self._folder(ref).size(MANIFEST_NAME) is not None
 
     def refs(self) -> list[str]:
-        return [ref for ref in self._entries() if self.exists(ref)]
+        if isinstance(self._root, Path):
+            return [ref for ref in self._entries() if self.exists(ref)]
+        return sorted(filter(_is_ref, (path.removesuffix(f"/{MANIFEST_NAME}") for path in self._root.sizes())))
 
     def remove(self, ref: str) -> None:
         """The manifest goes first, so a kill leaves only what `sweep` drops. An absent ref is no error."""
@@ -119,6 +128,42 @@ class Store:
         for ref in self._entries():
             self._folder(ref).sweep(MANIFEST_NAME)
 
+    def size(self) -> int:
+        """The bytes of everything under the URL."""
+        if isinstance(self._root, Path):
+            return sum(path.stat().st_size for path in self._root.rglob("*") if path.is_file())
+        return sum(self._root.sizes().values())
+
+    def clear(self) -> None:
+        """Remove everything under the URL, stores inside it too."""
+        if isinstance(self._root, Objects):
+            self._root.remove(self._root.sizes())
+        elif self._root.exists():
+            shutil.rmtree(self._root)
+
+    def read_shard(self, ref: str, index: int) -> bytes:
+        with self._folder(ref).open(self.manifest(ref).names[index]) as file:
+            return file.read()
+
+    def write_shard(self, ref: str, index: int, content: bytes | bytearray) -> None:
+        """Unchecked: for rehearsing damage."""
+        with self._folder(ref).writing([self.manifest(ref).names[index]]) as (file,):
+            file.write(content)
+
     def shard_paths(self, ref: str) -> list[str]:
         """Of the data shards, then of the parity shards: paths for a folder, and otherwise URLs."""
         return [self._folder(ref).locate(name) for name in self.manifest(ref).names]
+
+
+def check_store(url: str, key: str = "sharding.store") -> None:
+    """Try every kind of access, without waiting, so that a wrong URL or key is an error before any work is done."""
+    probe = Store(f"{url}/probe-{uuid.uuid4().hex}", patience=0)
+    try:
+        probe.get(probe.put({"probe": torch.zeros(1)}, ShardingConfig(shards=1, parity=0)))
+        probe.clear()
+    except OSError as error:
+        advice = "Check the URL"
+        if url.startswith("s3"):
+            other = "that the bucket exists" if isinstance(error, FileNotFoundError) else "the AWS_* credentials"
+            advice = f"Check {'AWS_ENDPOINT_URL' if isinstance(error, Outage) else other}"
+        raise InputError(f"{key}: {url} cannot be used. {str(error).rstrip('.')}. {advice}.") from None

@@ -6,22 +6,27 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
+from jepaflow.configs.credentials import without_credentials
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.files import locked
+from jepaflow.configs.outages import patiently
 from jepaflow.configs.workspace import Workspace, turn_telemetry_off
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 LONGEST_KEY = 250
+SERVER = "MLflow or its artifact store"
+DATABASES = ("postgresql", "mysql", "mssql")
 # Without this tag, MLflow's UI opens an experiment on its pages for language models.
 TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def tracking_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or workspace_uri()
+    """It may hold a password."""
+    return _with_driver(os.environ.get("MLFLOW_TRACKING_URI") or workspace_uri())
 
 
 def workspace_uri() -> str:
@@ -29,7 +34,24 @@ def workspace_uri() -> str:
 
 
 def mlflow_client() -> "MlflowClient":
-    return _client(tracking_uri())
+    """Each of its methods waits out an outage."""
+    return cast("MlflowClient", _Patient(_client(tracking_uri())))
+
+
+class _Patient:
+    def __init__(self, client: "MlflowClient") -> None:
+        self._client = client
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._client, name)
+        if not callable(found):
+            return found
+        return lambda *arguments, **options: patiently(SERVER, lambda: found(*arguments, **options))
+
+
+def _with_driver(uri: str) -> str:
+    """SQLAlchemy's default driver for PostgreSQL depends on its release; MLflow is written for psycopg2."""
+    return re.sub(r"^postgres(ql)?://", "postgresql+psycopg2://", uri)
 
 
 @functools.cache
@@ -37,17 +59,22 @@ def _client(uri: str) -> "MlflowClient":
     turn_telemetry_off()
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    # MLflow's own default backs off for minutes; the mirror would rather try again a round later.
+    # The waiting is ours: MLflow's own default backs off for minutes, and libpq's waits as long as TCP does.
+    os.environ.setdefault("PGCONNECT_TIMEOUT", "10")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
     from mlflow import MlflowClient
     from mlflow.exceptions import MlflowException
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    # Processes that race to create a SQLite store crash.
-    with locked(Workspace.current().lock("mlflow")) if uri.startswith("sqlite") else contextlib.nullcontext():
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # a traceback for each error that it raises
+    if uri.startswith(DATABASES):
+        _try_database(uri)
+    # Processes that race to create the tables crash.
+    direct = uri.startswith(("sqlite", *DATABASES))
+    with locked(Workspace.current().lock("mlflow")) if direct else contextlib.nullcontext():
         try:
-            client = MlflowClient(uri, registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+            client = MlflowClient(uri, registry_uri=_with_driver(os.environ.get("MLFLOW_REGISTRY_URI") or uri))
             client.search_registered_models(max_results=1)
         except MlflowException as error:
             if uri == workspace_uri():
@@ -59,7 +86,24 @@ def _client(uri: str) -> "MlflowClient":
     return client
 
 
-def experiment_id(name: str) -> str:
+def _try_database(uri: str) -> None:
+    """MLflow would try a wrong password or address for 100 s, in silence."""
+    from sqlalchemy import NullPool, create_engine, exc
+
+    try:
+        create_engine(uri, poolclass=NullPool).connect().close()
+    except ImportError as error:
+        advice = 'pip install ".[postgres]"' if error.name == "psycopg2" else f"install {error.name}"
+        raise InputError(f"MLFLOW_TRACKING_URI: its database needs a driver: {advice}.") from None
+    except exc.DBAPIError as error:
+        said = without_credentials(str(error.orig).strip().splitlines()[0])
+        raise InputError(f"MLFLOW_TRACKING_URI: {said}. Check it, or unset it.") from None
+    except (exc.ArgumentError, ValueError):
+        raise InputError("MLFLOW_TRACKING_URI: is not a database's URL. Write postgresql://USER@HOST/NAME.") from None
+
+
+def experiment_id(name: str, artifacts: str | None = None) -> str:
+    """`artifacts` is where it must keep them, if the user said."""
     client, workspace = mlflow_client(), Workspace.current()
     # Without a server, MLflow would put artifacts in the user's ./mlruns, as its built-in experiment always does.
     served = tracking_uri().startswith(("http", "databricks"))
@@ -68,11 +112,18 @@ def experiment_id(name: str) -> str:
     with locked(workspace.lock("mlflow")):
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
-            return client.create_experiment(
-                name, None if served else workspace.mlflow_artifacts.as_uri(), TRAINING_VIEW
-            )
+            location = artifacts or (None if served else workspace.mlflow_artifacts.as_uri())
+            with ignoring("RESOURCE_ALREADY_EXISTS"):  # by another workspace, or by a try whose answer was lost
+                return client.create_experiment(name, location, TRAINING_VIEW)
+            experiment = client.get_experiment_by_name(name)
+    assert experiment
     if experiment.lifecycle_stage != "active":
         raise InputError(f"tracking.experiment: {name!r} was deleted in MLflow. Restore it, or choose another name.")
+    if artifacts and experiment.artifact_location.rstrip("/") != artifacts.rstrip("/"):
+        raise InputError(
+            f"tracking.artifacts: the experiment {name!r} keeps its own at {experiment.artifact_location}, and MLflow "
+            "cannot move them. Set tracking.experiment to a new name."
+        )
     return experiment.experiment_id
 
 

@@ -4,35 +4,44 @@ Each metric carries its round's time from the journal, and MLflow keeps one copy
 sent again: after an outage, or on resume.
 """
 
+import functools
 import importlib.metadata
 import json
 import math
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from jepaflow.configs.credentials import without_credentials
 from jepaflow.configs.errors import InputError
+from jepaflow.configs.outages import patience, patiently
+from jepaflow.configs.schema import Config
 from jepaflow.configs.workspace import RunFolder, Workspace
 from jepaflow.tasks.federation.journal import RoundRecord, read_journal
 from jepaflow.tasks.federation.run import Run, load_run
-from jepaflow.tasks.sharding.store import Store
-from jepaflow.tasks.tracking.client import experiment_id, ignoring, key_part, mlflow_client
+from jepaflow.tasks.sharding.store import Store, check_store
+from jepaflow.tasks.tracking.client import SERVER, experiment_id, ignoring, key_part, mlflow_client
 from jepaflow.tasks.tracking.summary import Summary
 from jepaflow.tasks.verification.evaluation import RoundEvaluation
 
+if TYPE_CHECKING:
+    from mlflow.entities import Param
+
 LONGEST_VALUE = 6000
+# Seconds that a run which has failed waits for MLflow. What is not sent then goes with its resume.
+PARTING_PATIENCE = 10.0
 
 
 def create_mlflow_run(run: Run) -> str:
     client, config = mlflow_client(), run.config
-    tags = {".".join(map(key_part, key.split("."))): str(value) for key, value in config.tracking.tags.items()}
-    run_id = client.create_run(
-        experiment_id(config.experiment), tags=tags | _code_version(), run_name=config.tracking.run_name
-    ).info.run_id
-    from mlflow.entities import Param
-
+    for key, url in (("sharding.store", config.sharding.store), ("tracking.artifacts", config.tracking.artifacts)):
+        if url:
+            check_store(url, key)
+    experiment = experiment_id(config.experiment, config.tracking.artifacts)
+    run_id = client.create_run(experiment, tags=config_tags(config), run_name=config.tracking.run_name).info.run_id
     facts = {
         "parameter_count": run.parameters,
         "data_fingerprint": run.data.fingerprint,
@@ -40,9 +49,19 @@ def create_mlflow_run(run: Run) -> str:
         "local_steps": run.local_steps,
         "environment": run.environment.model_dump(),
     }
-    params = _flatten(config.model_dump(mode="json") | facts)
-    client.log_batch(run_id, params=[Param(key, value[:LONGEST_VALUE]) for key, value in params])
+    client.log_batch(run_id, params=config_params(config, facts))
     return run_id
+
+
+def config_tags(config: Config) -> dict[str, str]:
+    tags = {".".join(map(key_part, key.split("."))): _value(str(value)) for key, value in config.tracking.tags.items()}
+    return tags | _code_version()
+
+
+def config_params(config: Config, facts: Mapping[str, Any]) -> list["Param"]:
+    from mlflow.entities import Param
+
+    return [Param(key, _value(value)) for key, value in _flatten(config.model_dump(mode="json") | dict(facts))]
 
 
 def mark_interrupted_runs(workspace: Workspace) -> None:
@@ -62,6 +81,7 @@ class Mirror:
         self._rounds_sent = 0
         self._evaluations_sent: set[Path] = set()
         self._warned = False
+        self._sender: threading.Thread | None = None
         with ignoring("RESOURCE_DOES_NOT_EXIST"):
             if self._client.get_run(folder.id).info.lifecycle_stage == "active":
                 self._open(links)
@@ -75,15 +95,29 @@ class Mirror:
         self._client.log_artifact(folder.id, str(folder.config))
 
     def keep_up(self) -> None:
-        """Training goes on through an outage; what could not be sent goes with a later round."""
+        """Never waits, so training goes on through an outage. What could not be sent goes with a later round."""
+        if not (self._sender and self._sender.is_alive()):
+            self._sender = threading.Thread(target=self._try_to_send, daemon=True)
+            self._sender.start()
+
+    def _try_to_send(self) -> None:
         try:
-            self._send_metrics()
+            patiently(SERVER, self._send_metrics, seconds=0)
         except Exception as error:
             if not self._warned:
-                print(f"MLflow is not answering ({type(error).__name__}); metrics will follow.", file=sys.stderr)
+                why = without_credentials(str(error))[:200]
+                print(f"{why}. Training goes on, and its metrics will follow.", file=sys.stderr)
             self._warned = True
+        else:
+            self._warned = False
 
     def close(self, summary: Summary, interrupted: bool) -> None:
+        seconds = min(patience(), PARTING_PATIENCE) if summary.status == "failed" else patience()
+        if self._sender:
+            self._sender.join(min(seconds, threading.TIMEOUT_MAX))
+        patiently(SERVER, lambda: self._close(summary, interrupted), seconds)
+
+    def _close(self, summary: Summary, interrupted: bool) -> None:
         folder, client = self._folder, self._client
         if history := self._send_metrics():
             manifest = Store(str(folder.store)).manifest(history[-1].result)
@@ -106,7 +140,7 @@ class Mirror:
         client.set_terminated(folder.id, "KILLED" if interrupted else "FAILED" if broke else "FINISHED")
 
     def mark_failed(self) -> None:
-        self._client.set_terminated(self._folder.id, "FAILED")
+        patiently(SERVER, lambda: self._client.set_terminated(self._folder.id, "FAILED"), seconds=0)
 
     def _send_metrics(self) -> list[RoundRecord]:
         history = read_journal(self._folder)
@@ -147,7 +181,7 @@ class Mirror:
     def _tag(self, tags: Mapping[str, str]) -> None:
         from mlflow.entities import RunTag
 
-        self._client.log_batch(self._folder.id, tags=[RunTag(key, text[:LONGEST_VALUE]) for key, text in tags.items()])
+        self._client.log_batch(self._folder.id, tags=[RunTag(key, _value(text)) for key, text in tags.items()])
 
 
 def _final_metrics(summary: Summary) -> dict[str, float | None]:
@@ -163,6 +197,10 @@ def _final_metrics(summary: Summary) -> dict[str, float | None]:
     return metrics | {"spectral/cka_champion": (summary.champion or {}).get("cka")}
 
 
+def _value(text: str) -> str:
+    return without_credentials(text)[:LONGEST_VALUE]
+
+
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in tree.items():
         if isinstance(value, dict) and value:
@@ -171,6 +209,7 @@ def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, s
             yield prefix + key_part(key), value if isinstance(value, str) else json.dumps(value)
 
 
+@functools.cache
 def _code_version() -> dict[str, str]:
     """The release, and the commit too for a checkout or an install from git."""
     distribution = importlib.metadata.distribution("jepaflow")

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.sharding import ShardingConfig
-from jepaflow.tasks.sharding import folders
+from jepaflow.tasks.sharding import objects
 from jepaflow.tasks.sharding.folders import DiskFolder
 from jepaflow.tasks.sharding.hashing import weights_hash
 from jepaflow.tasks.sharding.raw import TORCH_DTYPES
@@ -252,7 +252,7 @@ def test_an_object_store_holds_the_same_refs_and_rebuilds_too(store, weights, bi
     filesystem.rm(f"{remote.url}/{unfinished}/manifest.json")
     remote.sweep()
     assert remote.refs() == [ref] and filesystem.exists(leftover)
-    monkeypatch.setattr(folders, "ABANDONED_SECONDS", -1)
+    monkeypatch.setattr(objects, "ABANDONED_SECONDS", -1)
     remote.sweep()
     assert remote.refs() == [ref] and not filesystem.exists(leftover)
     remote.remove(ref)
