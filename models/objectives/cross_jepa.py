@@ -8,6 +8,7 @@ from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Outcome
 from jepaflow.models.objectives.latent_prediction import LatentPrediction
+from jepaflow.models.statistics.distributed import shared
 
 EVERY_TOKEN = slice(None)
 
@@ -28,11 +29,14 @@ class CrossJepa(LatentPrediction):
         windows: Tensor,
         targets: tuple[Tensor, Tensor, Tensor],
         asked: slice = EVERY_TOKEN,
-        condition: Tensor | float = 0.0,
+        condition: Tensor | None = None,
     ) -> Outcome:
+        def predict(rows: Tensor, told: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+            ecg, ppg = self.context(rows).chunk(2, -1)
+            return self.ecg_to_ppg(ecg, EVERY_TOKEN, asked, told), self.ppg_to_ecg(ppg, EVERY_TOKEN, asked, told)
+
         ecg_latents, ppg_latents, features = targets
-        ecg_tokens, ppg_tokens = self.context(windows).chunk(2, -1)
-        ppg = self.ecg_to_ppg(ecg_tokens, EVERY_TOKEN, asked, condition), ppg_latents[:, asked]
-        ecg = self.ppg_to_ecg(ppg_tokens, EVERY_TOKEN, asked, condition), ecg_latents[:, asked]
+        of_ppg, of_ecg = shared(predict, windows) if condition is None else shared(predict, windows, condition)
+        ppg, ecg = (of_ppg, ppg_latents[:, asked]), (of_ecg, ecg_latents[:, asked])
         terms = {"ecg_to_ppg": functional.smooth_l1_loss(*ppg), "ppg_to_ecg": functional.smooth_l1_loss(*ecg)}
         return Outcome((terms["ecg_to_ppg"] + terms["ppg_to_ecg"]) / 2, terms, *ppg, features)

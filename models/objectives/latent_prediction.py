@@ -14,6 +14,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.ema import ema_momentum, follow, target_of
 from jepaflow.models.objectives.two_signals import TwoSignals
 from jepaflow.models.signal_masks import SpanMasks
+from jepaflow.models.statistics.distributed import shared
 
 
 class SignalPredictor(nn.Module):
@@ -67,7 +68,7 @@ class LatentPrediction(TwoSignals):
     @torch.no_grad()
     def targets(self, windows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The ECG's and the PPG's layer-normalised latents [B, T, D], and the backbone's features [B, F]."""
-        features, tokens = self.backbone(windows)
+        features, tokens = shared(self.backbone, windows)
         ecg, ppg = (functional.layer_norm(half.float(), half.shape[-1:]) for half in tokens.chunk(2, -1))
         return ecg, ppg, features
 
@@ -86,5 +87,8 @@ def fill_in(
     context: Embedder, predictor: SignalPredictor, signal: Tensor, latents: Tensor, mask: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, Tensor]:
     """From what is visible of a signal [B, 1, L], predict its hidden `latents`. Prediction and target: [B, M, D]."""
-    visible, hidden = mask
-    return predictor(context.encoder(context.normalise(signal), visible), visible, hidden), take(latents, hidden)
+
+    def predict(rows: Tensor, visible: Tensor, hidden: Tensor) -> Tensor:
+        return predictor(context.encoder(context.normalise(rows), visible), visible, hidden)
+
+    return shared(predict, signal, *mask), take(latents, mask[1])

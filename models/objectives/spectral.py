@@ -18,7 +18,7 @@ from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.timed import TimedConvNet, TimedEmbedder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective, Outcome, Precision
-from jepaflow.models.statistics.distributed import from_first_rank, moments_across_ranks, sum_across_ranks
+from jepaflow.models.statistics.distributed import rank_count, shared
 from jepaflow.models.statistics.moments import Moments
 from jepaflow.models.statistics.whitening import ridge_whitening
 
@@ -95,24 +95,19 @@ class Spectral(Objective):
         """The gradient of the whole batch's loss, whatever the chunk and however ranks share the batch."""
         first, last = self.config.train_timesteps
         # One t for all: with a t for each sample, t itself would be what the two views agree on.
-        timestep = from_first_rank(int(torch.randint(first, last + 1, (), generator=generator)))
+        timestep = int(torch.randint(first, last + 1, (), generator=generator))
         alpha_bar = self.alpha_bars[timestep]
         a, b = self._noised_twice(batch.x, alpha_bar, generator)
 
-        def with_gradient(chunk: Tensor) -> Tensor:
-            with precision():
-                return self.backbone.embed_noisy(chunk, alpha_bar)
-
         # b's spread is the whole batch's too. Only a batch of one chunk can keep its activations from finding it.
-        chunks = b.split(self.config.chunk)
-        kept = with_gradient(b) if len(chunks) == 1 else None
+        chunks = self._chunks(b)
+        kept = self._embed(b, alpha_bar, precision) if len(chunks) == 1 else None
         of_b = self._features(b, alpha_bar, precision) if kept is None else kept.detach()
         pair = torch.cat([self._features(a, alpha_bar, precision), of_b], 1)
-        agreement = Agreement.of(moments_across_ranks(Moments.of(pair)), self.config.ridge)
-        for chunk, gradient in zip(chunks, agreement.gradient(pair).split(self.config.chunk), strict=True):
-            features = with_gradient(chunk) if kept is None else kept
+        agreement = Agreement.of(Moments.of(pair), self.config.ridge)
+        for chunk, gradient in zip(chunks, self._chunks(agreement.gradient(pair)), strict=True):
+            features = self._embed(chunk, alpha_bar, precision) if kept is None else kept
             features.backward(gradient.to(features))
-        sum_across_ranks([parameter.grad for parameter in self.parameters() if parameter.grad is not None])
         return _outcome(agreement, pair, timestep=torch.tensor(float(timestep)))
 
     def views(self, batch: Batch, generator: Generator) -> Tensor:
@@ -129,8 +124,14 @@ class Spectral(Objective):
 
     @torch.no_grad()
     def _features(self, noisy: Tensor, alpha_bar: float, precision: Precision) -> Tensor:
+        return torch.cat([self._embed(chunk, alpha_bar, precision) for chunk in self._chunks(noisy)])
+
+    def _embed(self, noisy: Tensor, alpha_bar: float, precision: Precision) -> Tensor:
         with precision():
-            return torch.cat([self.backbone.embed_noisy(chunk, alpha_bar) for chunk in noisy.split(self.config.chunk)])
+            return shared(lambda rows: self.backbone.embed_noisy(rows, alpha_bar), noisy)
+
+    def _chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
+        return rows.split(self.config.chunk * rank_count())
 
 
 def _outcome(agreement: Agreement, pair: Tensor, **terms: Tensor) -> Outcome:

@@ -11,6 +11,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.lejepa import build_projector
 from jepaflow.models.signal_views import draw_speeds, signal_view
+from jepaflow.models.statistics.distributed import shared
 
 SIGNALS = ("ecg", "ppg")
 
@@ -60,6 +61,10 @@ class ProjectedSignals(TwoSignals):
         """The projections [2, B, D], the ECG's first, and the backbone's features [B, F]."""
         # In evaluation too: these losses judge a batch's spread, and unstretched, a few subjects have few heart rates.
         windows, _ = self.windows(batch, generator, aligned=False)
+        features, *pooled = shared(self._pooled, windows)
+        halves = zip(self.projectors.values(), pooled, strict=True)
+        return torch.stack([projector(half) for projector, half in halves]).float(), features
+
+    def _pooled(self, windows: Tensor) -> tuple[Tensor, ...]:
         features, tokens = self.backbone(windows)
-        halves = zip(self.projectors.values(), tokens.chunk(2, -1), strict=True)
-        return torch.stack([projector(self.backbone.pool(half)) for projector, half in halves]).float(), features
+        return features, *map(self.backbone.pool, tokens.chunk(2, -1))

@@ -8,21 +8,25 @@ from pathlib import Path
 
 import torch
 
+from jepaflow.configs.section import Value
 from jepaflow.configs.workspace import RunFolder
 from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective, Role
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.messages import SiteReply, SiteRequest, Verdict
+from jepaflow.tasks.federation.placement import SiteFailure
 from jepaflow.tasks.federation.rehearsal import claimed_samples, corrupt, distorted, failing, repeated, striking
 from jepaflow.tasks.federation.run import Run, load_run
 from jepaflow.tasks.federation.update import Claim, Tensors, Update, having, joined, pack, sent_layout, within
 from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.submissions.adapter import optimizer_for
+from jepaflow.tasks.submissions.course import Course
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training
-from jepaflow.tasks.training.optimizers import build_optimizer
 from jepaflow.tasks.training.order import SampleOrder
 from jepaflow.tasks.training.proximal import Proximal
+from jepaflow.tasks.training.ranks import RankFailure, Seat, lead
 from jepaflow.tasks.training.recorded import Recorded, train_recorded
 from jepaflow.tasks.training.rehearsal import TRAINING_FAULTS
 from jepaflow.tasks.training.schedule import learning_rate
@@ -38,6 +42,11 @@ class LocalResult:
     kept: Tensors
     residual: Tensors
     recorded: Recorded
+
+
+class _RankOrder(Value):
+    run: Run
+    request: SiteRequest
 
 
 def train_site(request: SiteRequest, heartbeat: Heartbeat) -> SiteReply:
@@ -71,13 +80,28 @@ def train_site(request: SiteRequest, heartbeat: Heartbeat) -> SiteReply:
 
 def train_locally(run: Run, request: SiteRequest, heartbeat: Heartbeat) -> LocalResult:
     """Train without storing anything, as the audit's replay does too."""
+    ranks = run.environment.ranks
+    order = _RankOrder(run=run, request=request).model_dump_json() if ranks > 1 else ""
+    try:
+        return _train(run, request, heartbeat, lead(f"{__name__}:follow_round", order, ranks, heartbeat))
+    except RankFailure as failure:
+        raise SiteFailure("crash" if failure.died else "error", str(failure)) from None
+
+
+def follow_round(order: str, seat: Seat) -> str | None:
+    """The same round in a rank other than 0."""
+    given = _RankOrder.model_validate_json(order)
+    return _train(given.run, given.request, lambda: None, seat).recorded.error
+
+
+def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, seat: Seat) -> LocalResult:
     folder, config, site = RunFolder(Path(request.run_folder)), run.config, run.data.sites[request.site]
     torch.set_num_threads(run.environment.threads)
     torch.manual_seed(seed_for(config.seed, "dropout", request.site, request.round))
     weights = Store(str(folder.store)).get(request.weights).tensors
     state = Store(str(folder.site_store(request.site))).get(request.state).tensors if request.state else {}
 
-    objective = run.untrained()
+    objective = run.untrained().to(seat.device(run.environment.device))
     objective.load_state_dict({**weights, **within(state, "local")})
     samples = Samples(site.train)
     training = _assemble(run, request, objective, samples, heartbeat)
@@ -88,7 +112,8 @@ def train_locally(run: Run, request: SiteRequest, heartbeat: Heartbeat) -> Local
         if injection.fault in TRAINING_FAULTS and injection.strikes(request.site, site.name, request.round)
     ]
     steps = range((request.round - 1) * run.local_steps, request.round * run.local_steps)
-    recorded = train_recorded(training, steps, config, faults, samples, Samples(site.holdout))
+    with seat.sharing(objective):
+        recorded = train_recorded(training, steps, config, faults, samples, Samples(site.holdout))
 
     trained, roles = objective.weights(), objective.roles()
     local = {name: trained[name] for name in having(roles, Role.LOCAL)}
@@ -97,8 +122,7 @@ def train_locally(run: Run, request: SiteRequest, heartbeat: Heartbeat) -> Local
 
 
 def _assemble(run: Run, request: SiteRequest, objective: Objective, samples: Samples, heartbeat: Heartbeat) -> Training:
-    config, device = run.config, torch.device(run.environment.device)
-    objective.to(device)
+    config, device = run.config, next(objective.parameters()).device
     order = SampleOrder(len(samples), config.train.batch_size, seed_for(config.seed, "order", request.site))
 
     def batch(step: int) -> Batch:
@@ -106,13 +130,15 @@ def _assemble(run: Run, request: SiteRequest, objective: Objective, samples: Sam
         return samples.batch(order.rows(step)).to(device)
 
     total_steps = config.federation.rounds * run.local_steps
+    precision, seed = autocast(run.environment.precision, device), seed_for(config.seed, "submission", request.site)
+    course = Course(run.data.spec, len(samples), batch, total_steps, seed, precision)
     return Training(
         objective=objective,
-        optimizer=build_optimizer(objective, config.train),
+        optimizer=optimizer_for(objective, config, course),
         batch=batch,
         learning_rate=functools.partial(learning_rate, config.train, total_steps=total_steps),
         total_steps=total_steps,
         generator=torch.Generator().manual_seed(seed_for(config.seed, "views", request.site, request.round)),
-        precision=autocast(run.environment.precision, device),
+        precision=precision,
         add_penalty_gradients=Proximal(objective, config.federation.proximal) if config.federation.proximal else None,
     )

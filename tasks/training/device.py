@@ -18,12 +18,17 @@ def choose_device(setting: str) -> torch.device:
     return device
 
 
+def device_here(name: str) -> torch.device:
+    """A run's device, or the CPU in a process that has no GPU, as may be on a cluster."""
+    return torch.device("cpu" if name.startswith("cuda") and not torch.cuda.is_available() else name)
+
+
 def choose_precision(setting: str, device: torch.device) -> str:
     """bfloat16 only where the hardware computes in it: emulated, it is slower than float32."""
     if setting != "auto":
         return setting
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bfloat16" if native else "float32"

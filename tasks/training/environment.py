@@ -7,15 +7,19 @@ from pathlib import Path
 
 import torch
 
+from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
-from jepaflow.tasks.training.device import choose_device, choose_precision
+from jepaflow.configs.torchrun import Torchrun
+from jepaflow.models.statistics.distributed import FEWEST_ROWS
+from jepaflow.tasks.training.device import choose_device, choose_precision, device_here
 
 
 class Environment(Value):
     device: str
     precision: str
     threads: int
+    ranks: int = 1
     processor: str
     torch_build: str
     release: str
@@ -32,24 +36,61 @@ def usable_cores() -> int:
 
 
 def current_environment(config: Config, sites_a_round: int) -> Environment:
-    device = choose_device(config.train.device)
+    device = _sites_device(config)
+    ranks = _ranks(config, device)
     return Environment(
         device=str(device),
         precision=choose_precision(config.train.precision, device),
-        threads=config.train.threads or _default_threads(sites_a_round),
-        processor=torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
+        threads=config.train.threads or _default_threads(ranks * (1 if Torchrun.joined() else sites_a_round)),
+        ranks=ranks,
+        processor=torch.cuda.get_device_name(device) if device_here(str(device)).type == "cuda" else _cpu_name(),
         torch_build=str(torch.__version__),
         release=importlib.metadata.version("jepaflow"),
     )
 
 
 def sites_at_once(environment: Environment) -> int:
-    """As many as fill the cores without oversubscribing them; a GPU is filled by one."""
-    return max(1, usable_cores() // environment.threads) if environment.device == "cpu" else 1
+    """As many as fill the cores without oversubscribing them. One fills a GPU, and all of torchrun's ranks."""
+    if environment.device != "cpu" or Torchrun.joined():
+        return 1
+    return max(1, usable_cores() // (environment.threads * environment.ranks))
 
 
-def _default_threads(sites_a_round: int) -> int:
-    share, asked = usable_cores() // sites_a_round, os.environ.get("OMP_NUM_THREADS", "")
+def _sites_device(config: Config) -> torch.device:
+    """On a cluster, the GPUs that count are those that the sites ask for, not this machine's."""
+    runner, sites, setting = config.runner, config.federation.sites, config.train.device
+    if runner.kind == "local":
+        return choose_device(setting)
+    if setting != "auto":
+        return torch.device(setting)
+    asked = runner.gpus or (isinstance(sites, dict) and any(site.gpus for site in sites.values()))
+    return torch.device("cuda" if asked else "cpu")
+
+
+def _ranks(config: Config, device: torch.device) -> int:
+    ranks = here = config.train.ranks
+    if torchrun := Torchrun.joined():
+        if ranks not in (1, torchrun.ranks):
+            raise InputError(f"train.ranks: is {ranks}, and torchrun started {torchrun.ranks}. Make them equal.")
+        if config.runner.kind != "local" or (config.federation.workers or 1) > 1:
+            raise InputError("torchrun: its ranks train one site at a time. Unset runner and federation.workers.")
+        ranks, here = torchrun.ranks, torchrun.local_ranks
+    if config.train.batch_size < FEWEST_ROWS * ranks:
+        raise InputError(
+            f"train.batch_size: {ranks} ranks share each batch, and {config.train.batch_size} samples do not go round. "
+            f"Set it to {FEWEST_ROWS * ranks} or more, or lower train.ranks."
+        )
+    if ranks > 1 and device.type == "mps":
+        raise InputError("train.ranks: mps is one device. Set train.ranks to 1, or train.device to cpu.")
+    if ranks > 1 and device.type == "cuda" and config.runner.kind == "local":
+        gpus = torch.cuda.device_count() - (device.index or 0)
+        if here > gpus:
+            raise InputError(f"train.ranks: {here} ranks need a GPU each, and there are {gpus}. Lower it.")
+    return ranks
+
+
+def _default_threads(processes: int) -> int:
+    share, asked = usable_cores() // processes, os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(share, int(asked)) if asked.isdecimal() else share)
 
 

@@ -1,14 +1,9 @@
 import math
-import os
-import subprocess
-import sys
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from torch import distributed
 
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
@@ -152,40 +147,3 @@ def test_it_learns_the_gaussians_closed_form_eigenvalues_at_every_noise_level():
         optimizer.step()
         schedule.step()
     assert max(map(error, (0.02, 0.05, 0.1))) < 0.02
-
-
-RANK = """
-import runpy, sys
-runpy.run_path(sys.argv[1])["run_rank"](int(sys.argv[2]), sys.argv[3])
-"""
-SHARES = (slice(16), slice(16, None))
-
-
-def step_on(rows, seed):
-    """Each sample gets the same noise, whichever rank holds it."""
-    objective, batch = build(chunk=10), images()
-    noised = objective._noised_twice
-    objective._noised_twice = lambda x, alpha_bar, _: noised(batch.x, alpha_bar, seeded(2))[:, rows]
-    outcome = objective.backward(batch_of(batch.x[rows]), seeded(seed), nullcontext)
-    return {"gradients": gradients(objective), **outcome.terms}
-
-
-def run_rank(rank, folder):
-    distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    save_file(step_on(SHARES[rank], seed=rank), f"{folder}/{rank}")
-    distributed.destroy_process_group()
-
-
-@pytest.mark.slow
-def test_two_uneven_ranks_take_the_first_ones_timestep_and_the_whole_batchs_gradient(tmp_path):
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [subprocess.Popen([sys.executable, "-c", RANK, __file__, rank, tmp_path], env=loopback) for rank in "01"]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    first, second = (load_file(tmp_path / rank) for rank in "01")
-    torch.testing.assert_close(first, second, atol=0, rtol=0)
-    torch.testing.assert_close(first, step_on(slice(None), seed=0), atol=1e-5, rtol=1e-3)
-    assert first["timestep"] != step_on(slice(None), seed=1)["timestep"]
