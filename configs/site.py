@@ -1,9 +1,10 @@
 """A remote site's own config. Nothing in it is the coordinator's to change."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from jepaflow.configs.anchoring import anchor_paths
 from jepaflow.configs.data import SourceConfig
@@ -16,6 +17,12 @@ from jepaflow.configs.yaml_reader import read_yaml
 
 # A site's name is a folder in the bucket, and stands in its access policy.
 SITE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+
+
+def _site_name(name: str) -> str:
+    if not re.fullmatch(SITE_NAME, name):
+        raise ValueError("a site's name is up to 63 letters, digits, - and _")
+    return name
 
 
 class SiteSignals(Section):
@@ -47,7 +54,7 @@ class Limits(Section):
 
 class SiteSettings(Section):
     format: Literal[1] = 1
-    name: Annotated[str, Field(pattern=f"^{SITE_NAME}$")]
+    name: Annotated[str, AfterValidator(_site_name)]
     store: str
     coordinator: PublicKey
     private_key: str
@@ -67,15 +74,15 @@ def load_site(path: Path) -> SiteSettings:
     tree = read_yaml(path)
     if not isinstance(tree, dict):
         raise InputError(f"{path}: a site's config is a mapping of keys to values. `jepaflow site init` writes one.")
-    return site_settings(tree, path)
+    return site_settings(tree, path.resolve().parent, f"{path}: ")
 
 
-def site_settings(tree: dict[str, Any], path: Path) -> SiteSettings:
-    """Paths are relative to `path`, the file of `tree`. A section whose keys are all commented out is absent."""
-    tree, folder = {key: value for key, value in tree.items() if value is not None}, path.resolve().parent
+def site_settings(tree: dict[str, Any], folder: Path, origin: str = "") -> SiteSettings:
+    """Paths are relative to `folder`. A section whose keys are all commented out is absent."""
+    tree = {key: value for key, value in tree.items() if value is not None}
     anchor_paths(tree, folder)
     try:
         settings = SiteSettings.model_validate(tree)
     except ValidationError as error:
-        raise InputError(f"{path}: {explain(error, SiteSettings)}") from None
+        raise InputError(origin + explain(error, SiteSettings)) from None
     return settings.model_copy(update={"private_key": str(folder / Path(settings.private_key).expanduser())})

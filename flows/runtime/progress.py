@@ -15,12 +15,19 @@ LINES_IN_A_LOG = 10
 
 def describe_plan(run: Run) -> list[str]:
     config, environment = run.config, run.environment
+    threads = counted(environment.threads, "thread")
+    each = f"{environment.ranks} ranks of {threads}" if environment.ranks > 1 else threads
+    where = {
+        "remote": f"at remote sites (with {each})",
+        "ray": f"on Ray, on {environment.device} in {environment.precision} (with {each})",
+    }.get(
+        config.runner.kind, f"on {environment.device} in {environment.precision} ({run.workers} at once, with {each})"
+    )
     return [
         *map(printable, run.data.notes),
         f"Model: {config.model.objective} on a {config.model.encoder}, {run.parameters:,} parameters.",
         f"Training: {counted(config.federation.rounds, 'round')} × {counted(run.sites_a_round, 'site')} × "
-        f"{counted(run.local_steps, 'step')}, on {environment.device} in {environment.precision} "
-        f"({run.workers} at once, with {counted(environment.threads, 'thread')}).",
+        f"{counted(run.local_steps, 'step')}, {where}.",
     ]
 
 

@@ -64,7 +64,7 @@ def init(
     if data not in BUILT_IN_SOURCES and not Path(source).exists():
         raise InputError(f"--data {data}: there is no such file or folder.")
     tree = {"name": name, "store": store, "coordinator": coordinator.strip(), "private_key": key_path.name}
-    settings = site_settings(tree | {"data": {"source": source, "kind": kind}}, out)
+    settings = site_settings(tree | {"data": {"source": source, "kind": kind}}, out.resolve().parent)
     written = settings.model_dump(mode="json", exclude={} if kind == "signal" else {"data": {"signals"}})
     public = public_text(create_key(key_path))
     write_atomically(out, dump_yaml(written | {"private_key": key_path.name}))

@@ -29,6 +29,7 @@ class PrepareRequest(Value):
     rule: HoldoutRule | None = None
     targets: tuple[Target, ...] | None = None
     fewest: int = 1
+    unattended: bool = False
 
 
 class PreparedSite(Value):
@@ -56,7 +57,9 @@ def prepare_alone(request: PrepareRequest) -> PreparedData:
         data=request.data.model_copy(update=dict(SourceConfig())),
         federation=FederationConfig(sites={request.site: source}),
     )
-    return prepare_data(config, Workspace.current().cache, spec=request.spec, rule=request.rule)
+    return prepare_data(
+        config, Workspace.current().cache, spec=request.spec, rule=request.rule, unattended=request.unattended
+    )
 
 
 def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:

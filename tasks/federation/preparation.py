@@ -41,14 +41,14 @@ def prepare_run(
 ) -> PreparedData:
     """As `prepare_data`, wherever the data lies."""
     if stays_at_sites(config):
-        return _prepare_at_sites(config, placement, spec, rule)
+        return _prepare_at_sites(config, placement, spec, rule, unattended)
     if keyed := [name for name, site in config.federation.named.items() if site.key and not site.source]:
         raise InputError(f"federation.sites: {keyed[0]} has a key and no source. Set `runner: remote`, or add one.")
     return prepare_data(config, Workspace.current().cache, spec=spec, rule=rule, unattended=unattended)
 
 
 def _prepare_at_sites(
-    config: Config, placement: Placement, spec: InputSpec | None, rule: HoldoutRule | None
+    config: Config, placement: Placement, spec: InputSpec | None, rule: HoldoutRule | None, unattended: bool
 ) -> PreparedData:
     """What `prepare_data` gives for the same named sites, from their sums and counts alone."""
     requests = {
@@ -58,6 +58,7 @@ def _prepare_at_sites(
             data=config.data.model_copy(update={key: getattr(site, key) for key in SourceConfig.model_fields}),
             spec=spec,
             rule=rule,
+            unattended=unattended,
         )
         for name, site in config.federation.named.items()
     }

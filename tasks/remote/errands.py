@@ -49,9 +49,8 @@ def _prepare(request: PrepareRequest) -> Errand:
         return prepared.model_copy(update={"site": prepared.site.model_copy(update={"name": request.site})})
 
     settings = settings_of(Config(seed=request.seed, data=request.data))
-    return Errand(
-        Prepare(settings=settings, spec=request.spec, rule=request.rule, targets=request.targets), {}, receive
-    )
+    asked = request.model_dump(include={"spec", "rule", "targets", "unattended"})
+    return Errand(Prepare(settings=settings, **asked), {}, receive)
 
 
 def _train(request: SiteRequest) -> Errand:

@@ -4,10 +4,11 @@ A letter is a line of hexadecimal, its signature, and then JSON. Tensors travel 
 signature covers them too.
 """
 
-from typing import Annotated, Any, Literal, TypeVar
+import re
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jepaflow.configs.federation import MAX_SITES, PublicKey
 from jepaflow.configs.section import Value
@@ -19,6 +20,7 @@ from jepaflow.tasks.remote.keys import is_signed
 from jepaflow.tasks.sharding.manifest import Sha256
 
 MOST_LETTER_BYTES = 32 << 20
+SELECTIONS = ("train", "holdout", "labelled")
 TOKEN_PATTERN = "[0-9a-f]{16,32}"
 
 Token = Annotated[str, Field(pattern=f"^{TOKEN_PATTERN}$")]
@@ -39,6 +41,7 @@ class Prepare(Strict):
     spec: InputSpec | None = None
     rule: HoldoutRule | None = None
     targets: tuple[Target, ...] | None = None
+    unattended: bool = False
 
 
 class Work(Strict):
@@ -117,6 +120,16 @@ class Answer(Value):
     prepared: PreparedSite | None = None
     trained: Trained | None = None
     sums: Sha256 | None = None
+
+    @model_validator(mode="after")
+    def _is_safe_to_keep(self) -> Self:
+        """The coordinator writes these into the run's folder, and reads them as its own."""
+        paths = [getattr(self.prepared.site, part).path for part in SELECTIONS] if self.prepared else []
+        if not all(re.fullmatch(TOKEN_PATTERN, path) for path in paths):
+            raise ValueError("it names a path, where a token belongs")
+        if self.trained and self.trained.trace.format != Trace().format:
+            raise ValueError("its trace has another format")
+        return self
 
     @property
     def final(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 import threading
 import time
 import uuid
@@ -12,7 +13,7 @@ from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.site import SITE_NAME
-from jepaflow.tasks.data.wording import printable
+from jepaflow.tasks.data.wording import counted, printable
 from jepaflow.tasks.federation.placement import Reply, SiteFailure
 from jepaflow.tasks.remote.bucket import Mailbox, pause_after, shelf_store
 from jepaflow.tasks.remote.errands import errand_for
@@ -39,6 +40,7 @@ class RemoteSites:
         self._shelf = Shelf(shelf_store(self._url, self._shelf_name))
         self._waiting: dict[str, str] = {}
         self._closed = threading.Event()
+        print(f"Reaching {counted(len(self._keys), 'remote site')} through {self._url}…", file=sys.stderr)
 
     def limit(self, workers: int) -> None:
         """Each site has a machine of its own."""

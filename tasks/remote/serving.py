@@ -93,6 +93,8 @@ class Server:
                     self._mailbox.write(MARKER, b"")
                 changed = self._look()
             except OSError as error:
+                if reached is None and not isinstance(error, Outage):
+                    raise InputError(f"store: {str(error).rstrip('.')}. `jepaflow site check` tries it.") from None
                 if reached is not False:
                     log(f"{error}. Trying again until it answers.")
                 reached, changed = False, False

@@ -48,7 +48,7 @@ KEYS = (
     *_numbers("train", TrainConfig, but=("ranks", "threads")),
     *_numbers("spectral", SpectralConfig),
     "spectral.attributes",  # only compared with the names of the site's labels
-    *(f"data.{key}" for key in ("kind", "image_size", "channels", "holdout", "subset_frac")),
+    *(f"data.{key}" for key in ("kind", "image_size", "channels", "holdout", "subset_frac", "settle_seconds")),
     *(f"data.signals.{key}" for key in ("rate", "window", "stride", "ecg_band", "ppg_band")),
     *(f"federation.{key}" for key in ("rounds", "proximal", "compression", "topk")),
     *(f"sharding.{key}" for key in ("strategy", "shards", "parity")),

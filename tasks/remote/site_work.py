@@ -26,7 +26,18 @@ from jepaflow.tasks.federation.messages import SiteReply, SiteRequest
 from jepaflow.tasks.federation.placement import Placement, Reply
 from jepaflow.tasks.federation.run import Run, save_run
 from jepaflow.tasks.remote.bucket import Mailbox, shelf_store
-from jepaflow.tasks.remote.letters import Answer, Compare, Failure, Measure, Order, Prepare, Train, Trained, Work
+from jepaflow.tasks.remote.letters import (
+    SELECTIONS,
+    Answer,
+    Compare,
+    Failure,
+    Measure,
+    Order,
+    Prepare,
+    Train,
+    Trained,
+    Work,
+)
 from jepaflow.tasks.remote.settings import Refusal, config_at_site
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.training.environment import Environment, current_environment, usable_cores
@@ -34,7 +45,6 @@ from jepaflow.tasks.verification.candidate import Candidate
 from jepaflow.tasks.verification.probe_sums import ScoreRequest
 from jepaflow.tasks.verification.site import ComparisonRequest, EvaluationRequest, Sums
 
-PARTS = ("train", "holdout", "labelled")
 # A run's private state is kept so long after its last round, for the coordinator to resume it.
 KEPT_SECONDS = 30 * 86400
 
@@ -78,17 +88,15 @@ class SiteWork:
         config, fewest = config_at_site(work.settings, self._site), self._site.limits.fewest_samples
         if work.spec:
             self._check_spec(work.spec)
-        asked = {"spec": work.spec, "rule": work.rule, "targets": work.targets, "fewest": fewest}
-        request = PrepareRequest.model_validate(
-            asked | {"site": self._site.name, "seed": config.seed, "data": config.data}
-        )
+        asked = work.model_dump(include={"spec", "rule", "targets", "unattended"})
+        request = PrepareRequest(site=self._site.name, seed=config.seed, data=config.data, fewest=fewest, **asked)
         prepared = self._run(order, request, PreparedSite)
         self._check_crowd(prepared.site.train.count, "to train on")
         kept = prepared.model_copy(update={"targets": prepared.targets if work.targets is None else work.targets})
         token = name_of(kept.model_dump_json())
         (self._home / "prepared").mkdir(exist_ok=True)
         write_atomically(self._home / "prepared" / f"{token}.json", kept.model_dump_json())
-        pathless = {part: getattr(prepared.site, part).model_copy(update={"path": token}) for part in PARTS}
+        pathless = {part: getattr(prepared.site, part).model_copy(update={"path": token}) for part in SELECTIONS}
         return prepared.model_copy(update={"site": prepared.site.model_copy(update=pathless)})
 
     def _train(self, order: Order, work: Train) -> Trained:

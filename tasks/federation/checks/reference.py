@@ -17,6 +17,7 @@ from jepaflow.models.objectives.base import Outcome
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.run import Run
+from jepaflow.tasks.training.device import device_here
 
 TEMPERATURE = 0.2  # soft enough that every sample of a batch adds to the gradient
 SMALLEST_BATCH, LARGEST_BATCH = 16, 64  # fewer say too little of spread; more would cost more than a training step
@@ -49,7 +50,7 @@ class Reference:
 
     def __init__(self, run: Run, samples: Samples) -> None:
         self._samples, self._seed = samples, run.config.seed
-        self._device = torch.device(run.environment.device)
+        self._device = device_here(run.environment.device)
         self._objective = run.untrained().to(self._device).train()
         self._backward_passes = math.ceil(run.sites_a_round / 2)  # half a training step for each update
         size = min(max(run.config.train.batch_size, SMALLEST_BATCH), LARGEST_BATCH)

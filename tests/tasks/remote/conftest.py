@@ -64,7 +64,7 @@ class Study:
 
     def site(self, name, **changes):
         tree = {"name": name, "store": self.url, "coordinator": public_text(self.coordinator), "private_key": "key"}
-        return site_settings(tree | {"data": {"source": name}} | changes, self.folder / "site.yaml")
+        return site_settings(tree | {"data": {"source": name}} | changes, self.folder)
 
     @contextlib.contextmanager
     def serving(self, name, **changes):

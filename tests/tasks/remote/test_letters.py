@@ -31,6 +31,19 @@ def test_anything_else_is_a_bad_signature(content):
         opened(content, Answer, public_text(KEY))
 
 
+def test_a_site_cannot_hand_the_coordinator_a_path():
+    def answer(path):
+        selection = {"path": path, "count": 1, "groups": 1}
+        site = {"name": "a"} | dict.fromkeys(("train", "holdout", "labelled"), selection)
+        spec = {"kind": "image", "channels": [], "size": [], "mean": [], "std": []}
+        rest = {"fingerprint": "", "sums": [], "rule": {"key": "", "share": 0.1}, "targets": []}
+        return Answer(order="a" * 32, prepared={"site": site, "spec": spec} | rest)
+
+    assert answer("c" * 32).final
+    with pytest.raises(ValueError, match="names a path"):
+        answer("../run.json")
+
+
 def test_an_answers_signature_is_no_good_for_an_order():
     with pytest.raises(BadSignature):
         opened(LETTER, Order, public_text(KEY))
