@@ -50,6 +50,9 @@ class ModelConfig(Section):
     depth: PositiveInt = Field(4, description="The convnet's layers or the transformer's blocks.")
     norm: Literal["batch", "group"] = Field("batch", description="The convolutional encoders' normalisation.")
     patch: PositiveInt = Field(4, description="The transformer's patch side, in pixels or samples.")
+    stem: Literal["linear", "conv"] = Field(
+        "linear", description="What makes an image's patches: one linear map, or stride-2 layers (`patch` 2, 4, 8, …)."
+    )
     heads: PositiveInt = Field(3, description="Attention heads, in the encoder and the predictor.")
     pooling: Literal["mean", "flatten"] = Field("mean", description="How tokens become one embedding.")
     projector: tuple[PositiveInt, PositiveInt] = Field((256, 32), description="The projector's hidden and last width.")

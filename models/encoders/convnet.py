@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from jepaflow.configs.model import ModelConfig
 from jepaflow.models.encoders.base import Encoder
+from jepaflow.models.encoders.halving import HalvingConv
 from jepaflow.models.inputs import InputSpec
 
 NARROWEST_LAYER = 8
@@ -22,18 +23,21 @@ def map_to_tokens(feature_map: Tensor) -> Tensor:
     return feature_map.permute(0, 2, 3, 1).flatten(1, 2)
 
 
+def halving_layers(channels: int, width: int, depth: int, norm: str) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for remaining in reversed(range(depth)):
+        after = max(NARROWEST_LAYER, width >> remaining)
+        layers += [HalvingConv(channels, after), norm_2d(norm, after), nn.ReLU(True)]
+        channels = after
+    # channels_last is 1.2 to 1.35 times faster on a CPU, and the kernels' layout decides the activations'.
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 class ConvNet(Encoder):
     def __init__(self, config: ModelConfig, spec: InputSpec) -> None:
         super().__init__()
-        layers: list[nn.Module] = []
-        before = len(spec.channels)
-        for remaining in reversed(range(config.depth)):
-            after = max(NARROWEST_LAYER, config.width >> remaining)
-            layers += [nn.Conv2d(before, after, 3, 2, 1, bias=False), norm_2d(config.norm, after), nn.ReLU(True)]
-            before = after
-        # channels_last is 1.2 to 1.35 times faster on a CPU, and the kernels' layout decides the activations'.
-        self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.width = before
+        self.layers = halving_layers(len(spec.channels), config.width, config.depth, config.norm)
+        self.width = config.width
         self.tokens = math.prod(math.ceil(side / 2**config.depth) for side in spec.size)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.model import ModelConfig
 from jepaflow.models.encoders.registry import build_encoder
@@ -54,8 +55,14 @@ def test_resnet18_has_the_published_size():
     assert sum(parameter.numel() for parameter in encoder.parameters()) == 11_176_512
 
 
-def test_a_hidden_patch_cannot_reach_the_context():
-    encoder = build_encoder(ModelConfig(encoder="vit", width=24, depth=2), spec(16))
+def test_a_convolutional_stem_needs_a_patch_that_halving_reaches():
+    with pytest.raises(InputError, match=r"model\.patch of 2, 4, 8"):
+        build_encoder(ModelConfig(encoder="vit", stem="conv", patch=7), spec(28))
+
+
+@pytest.mark.parametrize("stem", ["linear", "conv"])
+def test_a_hidden_patch_cannot_reach_the_context(stem):
+    encoder = build_encoder(ModelConfig(encoder="vit", width=24, depth=2, stem=stem), spec(16))
     image, visible = torch.rand(1, 3, 16, 16), torch.arange(1, 16)[None]
     changed = image.clone()
     changed[..., :4, :4] = 9
