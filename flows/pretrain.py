@@ -1,6 +1,7 @@
 """The main flow: from data to a verified, registered encoder."""
 
 import contextlib
+import threading
 
 from prefect import flow
 from prefect.states import State
@@ -22,7 +23,7 @@ from jepaflow.tasks.federation.task import fault_report, prepare, shard_weights
 from jepaflow.tasks.housekeeping.skipping import Inputs, NothingToDo, alone, record_skip
 from jepaflow.tasks.tracking.results import Results
 from jepaflow.tasks.tracking.task import find_origin, open_run, register_model, report
-from jepaflow.tasks.verification.task import probe, verify_model
+from jepaflow.tasks.verification.task import measure_baselines, probe, verify_model
 
 
 @flow(
@@ -70,11 +71,15 @@ def begin(config: Config, placement: Placement, workspace: Workspace, if_changed
 
 def learn(live: LiveRun) -> Results:
     folder, workers = live.folder, live.workers
-    first, last = train_rounds(live, shard_weights(folder))
-
-    probed = probe.submit(folder, workers)
-    trained, untrained = evaluate(live, last, final=True), evaluate(live, first, final=True)
-    probing, neighbours = probed.result()
+    start, over = shard_weights(folder), threading.Event()
+    baselines = measure_baselines.submit(folder, over)  # they need no trained weights, and fill the rounds' pauses
+    try:
+        first, last = train_rounds(live, start)
+        probed = probe.submit(folder, workers, baselines)
+        trained, untrained = evaluate(live, last, final=True), evaluate(live, first, final=True)
+        probing, neighbours = probed.result()
+    finally:
+        over.set()
     findings = fault_report(folder, live.traces)
     verification = verify_model(folder, trained, untrained, probing.gain, findings, workers)
     registration = register_model(folder, workers, probing.heads) if verification.passed else None

@@ -15,6 +15,7 @@ from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.journal import RoundRecord
 from jepaflow.tasks.federation.run import Run
 from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.training.device import device_here
 from jepaflow.tasks.verification.pool import Pool
 
 CALIBRATION_SAMPLES = 512
@@ -36,7 +37,7 @@ class Candidate(Value):
         return short_name(self.config.model.objective) == short_name(other.config.model.objective)
 
     def load(self) -> Objective:
-        objective = build_objective(self.config, self.spec).to(self.device)
+        objective = build_objective(self.config, self.spec).to(device_here(self.device))
         if self.weights is not None:
             objective.load_state_dict(Store(self.store).get(self.weights).tensors)
         return objective.eval()
@@ -54,7 +55,7 @@ class Candidate(Value):
             norm.momentum = None  # a plain average over the batches
         generator = torch.Generator().manual_seed(0)
         for places in np.array_split(np.arange(len(pool)), max(1, len(pool) // 64)):
-            objective.train()(pool.batch(places).to(torch.device(self.device)), generator)
+            objective.train()(pool.batch(places).to(device_here(self.device)), generator)
         return objective.eval()
 
 

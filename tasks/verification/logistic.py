@@ -11,6 +11,9 @@ from scipy import linalg, optimize
 CURVATURE = 0.02
 # A step that lowers the loss by less than this share is the last. Predictions then differ on 1 in 1,000 at most.
 TOLERANCE = 1e-5
+# With thousands of samples this one takes a third of the steps, and moves an accuracy by a tenth of a point.
+ROUGH_TOLERANCE = 1e-3
+ROUGH_FROM = 1000
 MOST_STEPS = 200
 # Whitening need not be exact: its covariance is taken over this many samples for each feature.
 SAMPLES_A_FEATURE = 4
@@ -56,7 +59,8 @@ class Logistic:
             gradient = np.column_stack([(slope @ x + penalty * weight) @ whiten.T, slope.sum(1) * bias_scale])
             return value + penalty / 2 * np.square(weight).sum(dtype=np.float64), gradient.ravel().astype(np.float64)
 
-        start, limits = np.zeros(self._classes * (x.shape[1] + 1)), {"ftol": TOLERANCE, "maxiter": MOST_STEPS}
+        start = np.zeros(self._classes * (x.shape[1] + 1))
+        limits = {"ftol": TOLERANCE if len(x) < ROUGH_FROM else ROUGH_TOLERANCE, "maxiter": MOST_STEPS}
         weight, bias = unpacked(optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=limits).x)
         if self._root is not None:
             mix = linalg.solve_triangular(self._root, weight.T, trans="T", lower=True, check_finite=False)

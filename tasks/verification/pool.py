@@ -58,4 +58,7 @@ class Pool:
     @torch.no_grad()
     def embed(self, embedder: Embedder) -> np.ndarray:
         device = next(embedder.parameters()).device
-        return np.concatenate([embedder(x.to(device))[0].cpu().numpy() for x in self.inputs()])
+        embeddings = torch.empty(len(self), embedder.features)
+        for rows, x in zip(embeddings.split(BATCH_SIZE), self.inputs(), strict=False):
+            rows.copy_(embedder(x.to(device))[0])
+        return embeddings.numpy()

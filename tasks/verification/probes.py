@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from threading import Event
 
 import numpy as np
+import torch
 from threadpoolctl import threadpool_limits
 from torch.nn import functional
 
@@ -17,7 +19,6 @@ from jepaflow.configs.verification import VerificationConfig
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.training.environment import usable_cores
 from jepaflow.tasks.verification.candidate import Candidate
 from jepaflow.tasks.verification.head import Head
 from jepaflow.tasks.verification.pool import Pool
@@ -97,19 +98,28 @@ def labelled_pool(data: PreparedData, config: VerificationConfig) -> tuple[Pool,
     return pool, [found for found in protocols if found]
 
 
-def probe_baselines(candidate: Candidate, data: PreparedData, threads: int = 1) -> Baselines:
+def probe_baselines(candidate: Candidate, data: PreparedData, unwanted: Event | None = None) -> Baselines:
+    """On one thread, since the sites may be training meanwhile. Setting `unwanted` ends it with CancelledError."""
     pool, protocols = labelled_pool(data, candidate.config.verification)
     baselines = Baselines({}, {})
     if not protocols:
         return baselines
-    twins = (candidate.twin().load(), candidate.calibrated_twin([Samples(site.train) for site in data.sites]))
+
+    def go_on(*_: object) -> None:
+        if unwanted and unwanted.is_set():
+            raise CancelledError
 
     def measure(twin: Objective | None) -> list[dict[str, Measured]]:
+        go_on()
+        if twin:
+            twin.embedder().register_forward_pre_hook(go_on)
         features = pool.embed(twin.embedder()) if twin else np.concatenate(list(_raw_features(pool)))
         return [protocol.measure(features) for protocol in protocols]
 
-    with one_blas_thread(), ThreadPoolExecutor(threads) as executor:
-        results = list(executor.map(measure, [None, *filter(None, twins)]))
+    torch.get_num_threads()  # or torch would set this thread's count later, over the limit
+    with threadpool_limits(1):
+        twins = (candidate.twin().load(), candidate.calibrated_twin([Samples(site.train) for site in data.sites]))
+        results = [measure(twin) for twin in (None, *filter(None, twins))]
     for protocol, raw, *forms in zip(protocols, *results, strict=True):
         better = max if protocol.classify else min
         for kind in KINDS:
@@ -123,7 +133,7 @@ def run_probes(candidate: Candidate, data: PreparedData, baselines: Baselines | 
     pool, protocols = labelled_pool(data, candidate.config.verification)
     if not protocols:
         return Probing((), None)
-    baselines = baselines or probe_baselines(candidate, data, usable_cores())
+    baselines = baselines or probe_baselines(candidate, data)
     features = pool.embed(candidate.load().embedder())
     probes, gains, heads = [], [], []
     for protocol in protocols:

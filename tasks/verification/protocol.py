@@ -21,6 +21,8 @@ FOLDS = 5
 FEW_LABEL_DRAWS = 20
 # A measurement has no classes; its few-label probe gets as many labels as this many classes would.
 REGRESSION_CLASSES = 20
+# Each query is compared with every known sample. This many give an accuracy to ±2.5 points; kNN decides nothing.
+MOST_KNN_QUERIES = 1000
 LARGEST_FEATURE = 1e15
 
 Split = tuple[np.ndarray, np.ndarray]
@@ -79,11 +81,12 @@ class Protocol:
             for part in (fitted, scored):
                 part -= mean
                 part /= scale
-            labels, truth = self.labels[known], self.labels[new]
+            labels = self.labels[known]
             for kind in kinds:
-                head = None
+                head, asked = None, new[: MOST_KNN_QUERIES if kind == "knn" else None]
+                truth = self.labels[asked]
                 if kind == "knn":
-                    guesses = readouts.nearest(fitted, labels, scored, self.classify)[None]
+                    guesses = readouts.nearest(fitted, labels, scored[: len(asked)], self.classify)[None]
                 elif kind == "linear":
                     head = self._folded(model := readouts.linear(fitted, labels, self.classify), mean, scale)
                     guesses = model(scored)[None]
@@ -93,7 +96,7 @@ class Protocol:
                     guesses = np.array([model.decide(each) for model, each in zip(models, products, strict=True)])
                 each_sample = (guesses == truth if self.classify else abs(guesses - truth)).mean(0)
                 found[kind] = Measured(
-                    scores=found[kind].scores + Scores.of(self.groups[new], each_sample),
+                    scores=found[kind].scores + Scores.of(self.groups[asked], each_sample),
                     truth=np.concatenate([found[kind].truth, truth]),
                     guesses=np.concatenate([found[kind].guesses, guesses[0]]),
                     head=head if len(self.splits) == 1 else None,
@@ -122,7 +125,8 @@ class Protocol:
 
 def _finite(features: np.ndarray) -> np.ndarray:
     """A broken encoder is scored as one that says nothing. The square must be finite too, to be standardised."""
-    return features if np.abs(features).max() < LARGEST_FEATURE else np.zeros_like(features[:, :1])
+    sound = features.min() > -LARGEST_FEATURE and features.max() < LARGEST_FEATURE
+    return features if sound else np.zeros_like(features[:, :1])
 
 
 def choose_protocol(

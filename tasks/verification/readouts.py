@@ -1,5 +1,6 @@
 """Simple models fitted on frozen, standardised features."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,13 +53,7 @@ def linear(known: np.ndarray, labels: np.ndarray, classify: bool) -> Linear:
 
         ridge = RidgeCV(RIDGE_PENALTIES).fit(known.astype(np.float64), labels)
         return Linear(ridge.coef_[None], np.array([ridge.intercept_]), None)
-    inverse_penalty = INVERSE_PENALTIES[1]
-    if len(known) >= TUNING_SAMPLES // 10:
-        end = min(len(known), TUNING_SAMPLES)
-        fit, check = slice(end // 4, end), slice(end // 4)
-        trials = _logistic(known[fit], labels[fit], INVERSE_PENALTIES)
-        inverse_penalty = INVERSE_PENALTIES[np.argmax([(each(known[check]) == labels[check]).sum() for each in trials])]
-    return _logistic(known, labels, (inverse_penalty,))[0]
+    return next(_logistic(known, labels, [_best_inverse_penalty(known, labels)]))
 
 
 def nearest(known: np.ndarray, labels: np.ndarray, new: np.ndarray, classify: bool) -> np.ndarray:
@@ -81,7 +76,21 @@ def nearest(known: np.ndarray, labels: np.ndarray, new: np.ndarray, classify: bo
     return np.concatenate(guesses)
 
 
-def _logistic(known: np.ndarray, labels: np.ndarray, inverse_penalties: tuple[float, ...]) -> list[Linear]:
+def _best_inverse_penalty(known: np.ndarray, labels: np.ndarray) -> float:
+    """From the strongest penalty, which is the quickest to fit, until a weaker one does worse."""
+    if len(known) < TUNING_SAMPLES // 10:
+        return INVERSE_PENALTIES[1]
+    end = min(len(known), TUNING_SAMPLES)
+    fit, check = slice(end // 4, end), slice(end // 4)
+    right: list[int] = []
+    for model in _logistic(known[fit], labels[fit], INVERSE_PENALTIES):
+        right.append(int((model(known[check]) == labels[check]).sum()))
+        if right[-1] < max(right):
+            break
+    return INVERSE_PENALTIES[np.argmax(right)]
+
+
+def _logistic(known: np.ndarray, labels: np.ndarray, inverse_penalties: Sequence[float]) -> Iterator[Linear]:
     classes, places = np.unique(labels, return_inverse=True)
     problem = Logistic(known, places)
-    return [Linear(*problem.fit(inverse_penalty), classes) for inverse_penalty in inverse_penalties]
+    return (Linear(*problem.fit(inverse_penalty), classes) for inverse_penalty in inverse_penalties)

@@ -1,5 +1,9 @@
 """Evaluation and the gate, as Prefect tasks."""
 
+import contextlib
+from concurrent.futures import CancelledError
+from threading import Event
+
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
@@ -15,7 +19,7 @@ from jepaflow.tasks.verification.evaluation import Evaluation, RoundEvaluation, 
 from jepaflow.tasks.verification.gate import Verification
 from jepaflow.tasks.verification.judge import judge
 from jepaflow.tasks.verification.neighbours import Picture, nearest_neighbours
-from jepaflow.tasks.verification.probes import Probing, run_probes
+from jepaflow.tasks.verification.probes import Baselines, Probing, probe_baselines, run_probes
 from jepaflow.tasks.verification.ridge_probes import ridge_probes
 from jepaflow.tasks.verification.scores import Gain
 from jepaflow.tasks.verification.site import EvaluationRequest, Sums
@@ -38,13 +42,22 @@ def merge_sums(folder: RunFolder, record: RoundRecord, sums: list[Sums], recover
     return evaluation
 
 
+@task(name="probe-baselines", cache_policy=NO_CACHE)
+def measure_baselines(folder: RunFolder, unwanted: Event) -> Baselines | None:
+    run = load_run(folder)
+    with contextlib.suppress(CancelledError):
+        twin = candidate_of(folder, run, read_journal(folder)[0])
+        return probe_baselines(twin, run.data, unwanted) if run.data.readable else None
+    return None
+
+
 @task(name="probe", cache_policy=NO_CACHE)
-def probe(folder: RunFolder, placement: Placement) -> tuple[Probing, list[list[Picture]]]:
+def probe(folder: RunFolder, placement: Placement, baselines: Baselines | None) -> tuple[Probing, list[list[Picture]]]:
     run = load_run(folder)
     candidate = candidate_of(folder, run, read_journal(folder)[-1])
     if not run.data.readable:
         return ridge_probes(candidate, run.data, str(folder.scratch), run.environment.threads, placement), []
-    return run_probes(candidate, run.data), nearest_neighbours(candidate, run.data)
+    return run_probes(candidate, run.data, baselines), nearest_neighbours(candidate, run.data)
 
 
 @task(name="verify", cache_policy=NO_CACHE)
