@@ -30,6 +30,7 @@ JOBS = {
     "compare": "jepaflow.tasks.verification.site:compare_at_site",
     "probe": "jepaflow.tasks.verification.probe_sums:probe_site",
     "score": "jepaflow.tasks.verification.probe_sums:score_site",
+    "check": "jepaflow.tasks.check.examine:examine",
     "trial": "jepaflow.tasks.sweep.trial:take_trial",
 }
 

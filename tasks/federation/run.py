@@ -17,6 +17,8 @@ from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.federation.aggregators.registry import AGGREGATORS
 from jepaflow.tasks.federation.rehearsal import SITE_FAULTS
 from jepaflow.tasks.federation.starting_point import StartingPoint
+from jepaflow.tasks.submissions.adapter import is_submission
+from jepaflow.tasks.submissions.planning import plan_submission
 from jepaflow.tasks.training.environment import Environment, current_environment, sites_at_once
 from jepaflow.tasks.training.optimizers import OPTIMIZERS
 from jepaflow.tasks.training.order import SampleOrder
@@ -54,6 +56,8 @@ class Run(Value):
 
 def plan_run(config: Config, data: PreparedData) -> Run:
     """Whatever is wrong with the config for this data is raised here, before anything is stored."""
+    if config.workload.network:
+        raise InputError("workload.network: a classifier is not verified or registered. Train it with jepaflow sweep.")
     federation = config.federation
     active = tuple(index for index, site in enumerate(data.sites) if site.train.count)
     if not active:
@@ -65,13 +69,17 @@ def plan_run(config: Config, data: PreparedData) -> Run:
             f"{len(active)} have samples. Add data, or lower federation.tolerate."
         )
     resolve(federation.aggregator, AGGREGATORS, "federation.aggregator")
-    resolve(config.train.optimizer, OPTIMIZERS, "train.optimizer")
     faults = [*SITE_FAULTS, *TRAINING_FAULTS]
     for injection in config.inject:
         if injection.fault not in faults:
             raise InputError(f"inject: {injection.fault!r} is unknown. {suggestion(injection.fault, faults)}")
 
     samples = sum(site.train.count for site in data.sites)
+    if is_submission(config):
+        config, notes = plan_submission(config, data.spec, samples)
+        data = data.model_copy(update={"notes": (*data.notes, *notes)})
+    else:
+        resolve(config.train.optimizer, OPTIMIZERS, "train.optimizer")
     steps = config.train.epochs * samples / config.train.batch_size if config.train.epochs else config.train.steps
     objective = build_objective(config, data.spec)
     return Run(

@@ -126,6 +126,8 @@ class Submitted(Optimizer):
         self._last_evaluation = time.time()
 
     def state(self) -> dict[str, Tensor]:
+        if self._steps_taken == self._course.total_steps:  # no round is left to go on from it
+            return {}
         return stored_state.capture(self._everything(), self._model, self._given())
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:

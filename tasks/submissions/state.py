@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from jepaflow.configs.errors import IntegrityError
-from jepaflow.tasks.submissions.submission import Unsupported
+from jepaflow.tasks.submissions.submission import Unstorable
 
 FORMAT = 1
 PLAIN = (type(None), bool, int, float, str)
@@ -98,7 +98,7 @@ class _Writer:
             case list() | set() | collections.deque():
                 return ["items", kind, [self.write(item) for item in value]]
             case Iterator():
-                raise Unsupported(f"its state holds an iterator ({kind}), which cannot be stored")
+                raise Unstorable(f"its state holds an iterator ({kind}), which cannot be stored")
         if isinstance(value, UNCHANGING) or not hasattr(value, "__dict__"):
             return ["unchanging", kind]
         return ["object", kind, {name: self.write(item) for name, item in vars(value).items()}]
@@ -182,7 +182,7 @@ class _Reader:
 
 def _made(kind: str) -> Any:
     if kind not in CONTAINERS:
-        raise Unsupported(f"its state gains a {kind} that init_optimizer_state does not make, so it cannot be restored")
+        raise Unstorable(f"its state gains a {kind} that init_optimizer_state does not make, so it cannot be restored")
     return CONTAINERS[kind]()
 
 

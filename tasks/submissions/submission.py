@@ -36,6 +36,14 @@ class BrokenSubmission(InputError):
     """A submission that does not keep to the interface."""
 
 
+class BrokenImport(BrokenSubmission):
+    """One that raised as it was imported."""
+
+
+class Unstorable(Unsupported):
+    """State that cannot be carried from one round to the next."""
+
+
 class Submission:
     def __init__(self, file: str, device: torch.device) -> None:
         path = Path(file)
@@ -75,7 +83,7 @@ class Submission:
                 exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
             except (Exception, SystemExit) as error:
                 missing = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
-                raise BrokenSubmission(
+                raise BrokenImport(
                     f"{self.name}: importing it raised {describe(error)}. {ADVICE.get(missing, '')}".rstrip()
                 ) from error
             finally:  # its neighbours go with it, so that two submissions can each have a `utils.py`

@@ -12,7 +12,7 @@ from jepaflow.tasks.submissions.noise import Noise
 from jepaflow.tasks.verification.pool import Pool
 from jepaflow.tasks.workloads.splits import Split, Splits
 
-CLASSES, SCORED = 10, 20
+CLASSES, SCORED = 10, 10
 GREY_SOURCES = {"digits": 8, "fashion-mnist": 28}
 
 

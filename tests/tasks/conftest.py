@@ -1,4 +1,5 @@
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,3 +76,19 @@ def small_federation(tmp_path_factory):
 
     yield opened
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def submission(tmp_path):
+    """Writes `submissions/adamw.py` with some of its text replaced, and gives the new file's path."""
+
+    def written(changes=None, name="changed.py"):
+        text = (Path(__file__).parent / "submissions" / "adamw.py").read_text()
+        for old, new in (changes or {}).items():
+            assert old in text
+            text = text.replace(old, new)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        return str(tmp_path / name)
+
+    return written
