@@ -24,6 +24,9 @@ class ViewsConfig(Section):
 
     count: int = Field(2, ge=2, le=16, description="Views of each sample.")
     crop: ShareRange | Literal[False] | None = Field((0.5, 1.0), description="The share of the area that a view keeps.")
+    window: int | None = Field(
+        None, ge=8, description="`lejepa` on a mean-pooled convnet: train on pieces of the crop, so many pixels a side."
+    )
     aspect: float = Field(0.29, ge=0, description="The largest |log| of a crop's aspect ratio.")
     flip: bool = Field(True, description="Mirror left and right.")
     turns: bool = Field(False, description="Quarter turns, for images without an up (satellite, microscope).")

@@ -12,12 +12,14 @@ from jepaflow.configs.model import ViewsConfig
 DARKEST = 1e-4
 
 
-def image_views(images: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
-    """[B, C, H, W] in [0, 1] → [config.count, B, C, H, W]."""
+def image_views(images: Tensor, config: ViewsConfig, generator: Generator, window: int | None = None) -> Tensor:
+    """[B, C, H, W] in [0, 1] → [config.count, B, C, H, W]. A `window` cuts H and W down to it, at the same scale."""
     views = images.repeat(config.count, 1, 1, 1)
-    placement = _placement(len(views), config, generator).to(views.device)
+    height, width = (min(side, window or side) for side in images.shape[2:])
+    shown = torch.tensor([width / images.shape[3], height / images.shape[2]])
+    placement = _placement(len(views), shown, config, generator).to(views.device)
     with torch.autocast(views.device.type, enabled=False):
-        grid = _grid(placement, *views.shape[2:])
+        grid = _grid(placement, height, width)
         views = functional.grid_sample(views, grid, padding_mode="reflection", align_corners=False)
     return _recolour(views, config, generator).unflatten(0, (config.count, len(images)))
 
@@ -34,13 +36,14 @@ def _between(limit: float, generator: Generator, *shape: int) -> Tensor:
     return (2 * torch.rand(shape, generator=generator) - 1) * limit
 
 
-def _placement(count: int, config: ViewsConfig, generator: Generator) -> Tensor:
+def _placement(count: int, shown: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
     """[count, 2, 3] maps from a view's coordinates to its image's: crop, flip, rotation and shift in one resampling."""
     sides = torch.ones(count, 2)
     if config.crop:
         area = torch.empty(count, 1).uniform_(*config.crop, generator=generator)
         stretch = _between(config.aspect / 2, generator, count, 1).exp()
         sides = (area.sqrt() * torch.cat([stretch, 1 / stretch], 1)).clamp(max=1)
+    sides = sides * shown
     centre = _between(1, generator, count, 2) * (1 - sides + 2 * config.shift)
     if config.flip:
         sides[:, 0] *= 2 * torch.randint(2, (count,), generator=generator) - 1

@@ -15,6 +15,7 @@ from jepaflow.configs.credentials import without_credentials
 from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import strict_json
 from jepaflow.configs.workspace import Workspace
+from jepaflow.tasks.data.wording import printable
 
 COMMANDS = {
     "run": ("jepaflow.cli.run:run", "Train an encoder, verify it and register it."),
@@ -62,9 +63,14 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def _shown(text: str) -> str:
+    """Names of files and sites must not steer the terminal."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def _failure(message: str, exit_code: int) -> Result:
     message = without_credentials(message)
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {_shown(message)}", file=sys.stderr)
     return Result({"error": message}, None, exit_code)
 
 
@@ -91,7 +97,7 @@ def main() -> None:
     with _stdout_to_stderr() if as_json else contextlib.nullcontext():
         result = _execute([argument for argument in sys.argv[1:] if argument != "--json"])
         if isinstance(result.text, str):
-            print(result.text)
+            print(_shown(result.text))
         elif result.text is not None:
             from rich.console import Console
 

@@ -8,3 +8,4 @@ class Encoder(nn.Module):
 
     width: int
     tokens: int
+    takes_any_size = False

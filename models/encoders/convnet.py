@@ -34,6 +34,8 @@ def halving_layers(channels: int, width: int, depth: int, norm: str) -> nn.Seque
 
 
 class ConvNet(Encoder):
+    takes_any_size = True
+
     def __init__(self, config: ModelConfig, spec: InputSpec) -> None:
         super().__init__()
         self.layers = halving_layers(len(spec.channels), config.width, config.depth, config.norm)

@@ -34,6 +34,8 @@ class Residual(nn.Module):
 
 
 class ResNet18(Encoder):
+    takes_any_size = True
+
     def __init__(self, config: ModelConfig, spec: InputSpec) -> None:
         super().__init__()
         small = max(spec.size) <= LARGEST_SMALL_IMAGE

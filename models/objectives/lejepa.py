@@ -41,6 +41,8 @@ class LeJepa(Objective):
         self.config = config
         self.backbone = Embedder(spec, build_encoder(config.model, spec), config.model.pooling)
         self.projector = build_projector(self.backbone.features, config.model)
+        any_size = self.backbone.encoder.takes_any_size and config.model.pooling == "mean"
+        self.window = config.views.window if any_size else None
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
         views = self.views(batch, generator)
@@ -49,7 +51,7 @@ class LeJepa(Objective):
         return lejepa_outcome(projections, features[: len(batch)], self.config.model, generator)
 
     def views(self, batch: Batch, generator: Generator) -> Tensor:
-        return image_views(batch.x, self.config.views, generator)
+        return image_views(batch.x, self.config.views, generator, self.window)
 
     def embedders(self) -> dict[str, Embedder]:
         return {"image": self.backbone}

@@ -40,3 +40,11 @@ def test_flips_and_turns_reach_all_eight_symmetries_and_nothing_else():
     gaps = (views(flip=True, turns=True, count=8)[:, None] - symmetries).flatten(3).abs().amax(3).min(1)
     assert gaps.values.max() < 1e-4
     assert gaps.indices.unique().numel() == 8
+
+
+def test_a_window_shows_a_piece_of_the_image_at_its_own_scale():
+    ramp = (torch.arange(32) / 32).expand(50, 1, 12, 32)
+    pieces = image_views(ramp, ViewsConfig(**OFF), torch.Generator().manual_seed(0), window=16)
+    assert pieces.shape == (2, 50, 1, 12, 16)
+    torch.testing.assert_close(pieces.diff(), torch.full((2, 50, 1, 12, 15), 1 / 32))
+    assert pieces[..., 0].min() < 1 / 32 and pieces[..., -1].max() > 30 / 32
