@@ -11,6 +11,7 @@ from jepaflow.tasks.federation.attempts import site_request
 from jepaflow.tasks.federation.combine import combine
 from jepaflow.tasks.federation.journal import RoundRecord
 from jepaflow.tasks.federation.messages import Entry
+from jepaflow.tasks.federation.placement import SiteFailure
 from jepaflow.tasks.federation.run import Run
 from jepaflow.tasks.federation.site import train_locally
 from jepaflow.tasks.federation.update import pack
@@ -45,7 +46,7 @@ def why_not_replayable(run: Run) -> str | None:
         return "the samples and the private state are at the remote sites"
     if then.device != "cpu":
         return f"the sites trained on {then.device}, where training is not repeatable to the bit"
-    train = run.config.train.model_copy(update={"device": "cpu", "precision": then.precision, "threads": then.threads})
+    train = run.config.train.model_copy(update=then.model_dump(include={"device", "precision", "threads", "ranks"}))
     now = current_environment(run.config.model_copy(update={"train": train}), run.sites_a_round)
     changes = [f"{key} was {value}, and is {getattr(now, key)}" for key, value in then if value != getattr(now, key)]
     return f"not replayable here: {'; '.join(changes)}" if changes else None
@@ -70,6 +71,8 @@ def replay(folder: RunFolder, run: Run, history: Sequence[RoundRecord], entry: E
         result = train_locally(honest, site_request(folder, history, entry.site), lambda: None)
     except ShardError:
         return found("skipped", "an object that it needs cannot be read")
+    except SiteFailure as failure:
+        return found("skipped", f"the replay failed: {failure}")
     if result.recorded.error:
         return found("skipped", f"the replay failed: {result.recorded.error}")
 
