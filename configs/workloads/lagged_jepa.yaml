@@ -2,4 +2,4 @@ extends: cross_lejepa.yaml
 name: lagged_jepa
 model: {objective: lagged_jepa}
 train: {steps: 100}
-workload: {target: 3.0}
+workload: {target: 2.0}
