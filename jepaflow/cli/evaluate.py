@@ -39,6 +39,7 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
         if not f"{key}.".startswith(tuple(f"{prefix}." for prefix in settable)):
             raise InputError(f"--set {key}: is fixed by the model. What can be set: {', '.join(settable)}.")
     alone = [("federation", {"sites": 1, "partition": "iid", "aggregator": "fedavg", "mixing": False}), ("inject", [])]
+    alone.append(("runner", "local"))
     config = resolve_config(trained_on, data, [*alone, *overrides])
     if config.data.source != trained_on.data.source:  # the training data's tables say nothing of other data
         config = resolve_config(trained_on, data, [*alone, ("data", {"labels": "auto", "group": None}), *overrides])

@@ -38,7 +38,8 @@ class HuggingFace(Encoder):
             raise InputError(
                 "model.encoder: hf needs a network. Set model.init: hf:ID, such as hf:microsoft/resnet-50."
             )
-        self.network = _network(config.architecture)
+        # channels_last: as for the convnet. Only convolutions' kernels are affected.
+        self.network = _network(config.architecture).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.tokens, self.width, unused = _measured(json.dumps(config.architecture), spec.shape)
         for name in unused:
             self.network.get_parameter(name).requires_grad_(False)

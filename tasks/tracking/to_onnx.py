@@ -28,6 +28,8 @@ except ImportError:
 INPUT = "input"
 # The oldest that torch's exporter writes, so that the most runtimes read it.
 OPSET = 18
+# Protocol buffers end at 2 GiB.
+MOST_BYTES = 2_000_000_000
 
 
 class WithHead(nn.Module):
@@ -47,6 +49,8 @@ class WithHead(nn.Module):
 
 
 def encode(embedder: Embedder, head: Head | None, blueprint: Blueprint) -> bytes:
+    if (size := sum(tensor.nbytes for tensor in embedder.state_dict().values())) > MOST_BYTES:
+        raise InputError(f"--out: the encoder takes {size / 1e9:.1f} GB, and an ONNX file holds 2. Export safetensors.")
     names = ["embeddings", *([] if head is None else ["probabilities" if head.classes else "value"])]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of each torchvision operator that it lacks
     with warnings.catch_warnings():
