@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from jepaflow.configs.credentials import without_credentials
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.files import locked
-from jepaflow.configs.outages import patiently
+from jepaflow.configs.outages import patience, patiently
 from jepaflow.configs.workspace import Workspace, turn_telemetry_off
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def _with_driver(uri: str) -> str:
 @functools.cache
 def _client(uri: str) -> "MlflowClient":
     turn_telemetry_off()
+    patience()  # a mistake in it is an error now, not in an outage
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     # The waiting is ours: MLflow's own default backs off for minutes, and libpq's waits as long as TCP does.
