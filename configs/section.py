@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from jepaflow.configs.errors import InputError, IntegrityError
+from jepaflow.configs.errors import IntegrityError
+from jepaflow.configs.formats import refuse_later
 
 
 class Section(BaseModel):
@@ -31,11 +32,10 @@ class Value(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         """Read a stored value, whose `format` field says which release's layout it has."""
+        content = path.read_bytes()
+        refuse_later(content, cls.model_fields["format"].default, path)
         try:
-            value = cls.model_validate_json(path.read_bytes())
+            return cls.model_validate_json(content)
         except ValidationError as error:
             problem = error.errors()[0]
             raise IntegrityError(f"{path}: damaged ({problem['msg']}, at {problem['loc']}).") from None
-        if getattr(value, "format") > cls.model_fields["format"].default:  # noqa: B009 (subclasses declare it)
-            raise InputError(f"{path}: was written by a later jepaflow. Upgrade to read it.")
-        return value

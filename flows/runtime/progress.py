@@ -6,6 +6,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from jepaflow.configs.own_code import short_name
 from jepaflow.tasks.data.wording import counted, printable
 from jepaflow.tasks.federation.journal import RoundRecord
 from jepaflow.tasks.federation.run import Run
@@ -15,6 +16,7 @@ LINES_IN_A_LOG = 10
 
 def describe_plan(run: Run) -> list[str]:
     config, environment = run.config, run.environment
+    objective, encoder = short_name(config.model.objective), short_name(config.model.encoder)
     threads = counted(environment.threads, "thread")
     each = f"{environment.ranks} ranks of {threads}" if environment.ranks > 1 else threads
     where = {
@@ -25,7 +27,7 @@ def describe_plan(run: Run) -> list[str]:
     )
     return [
         *map(printable, run.data.notes),
-        f"Model: {config.model.objective} on a {config.model.encoder}, {run.parameters:,} parameters.",
+        f"Model: {objective} on a {encoder}, {run.parameters:,} parameters.",
         f"Training: {counted(config.federation.rounds, 'round')} × {counted(run.sites_a_round, 'site')} × "
         f"{counted(run.local_steps, 'step')}, {where}.",
     ]

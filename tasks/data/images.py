@@ -31,8 +31,7 @@ ARRAY_READERS = {
 }
 READERS = PICTURE_READERS | ARRAY_READERS
 
-# What a CPU trains in minutes: thumbnails and small tiles at 32 pixels, photographs at 64.
-SMALL_SIDE, LARGE_SIDE, LARGE_FROM = 32, 64, 128
+LARGEST_AUTO_SIDE = 64  # what a CPU trains in minutes
 BLOCK_VALUES = 1 << 22
 CHANNEL_NAMES = {1: ("grey",), 3: ("red", "green", "blue")}
 
@@ -65,8 +64,7 @@ class Images:
     def layout(self, surveys: Sequence[list[int]], spec: InputSpec | None) -> Layout:
         counts, sides, channels, deep, _, _ = _columns(surveys)
         if spec is None:
-            side = _typical(sides, counts)
-            side = min(side, SMALL_SIDE) if side < LARGE_FROM else LARGE_SIDE
+            side = min(_typical(sides, counts), LARGEST_AUTO_SIDE)
             side = side if self.config.image_size == "auto" else self.config.image_size
             count = max(_typical(channels, counts), 3 if 3 in channels else 1)
             count = count if self.config.channels == "auto" else self.config.channels

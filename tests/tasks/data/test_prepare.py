@@ -44,7 +44,7 @@ def test_normalisation_comes_from_training_samples_only(prepare, folder):
     np.testing.assert_allclose(data.spec.std, x.std((0, 2, 3)), rtol=1e-4)
 
 
-@pytest.mark.parametrize(("side", "picked"), [(8, 8), (28, 28), (64, 32), (300, 64)])
+@pytest.mark.parametrize(("side", "picked"), [(8, 8), (28, 28), (64, 64), (300, 64)])
 def test_the_size_is_picked_from_the_data(prepare, tmp_path, picture, side, picked):
     np.save(tmp_path / "images.npy", picture(0, (6, side, side)))
     data = prepare(tmp_path / "images.npy")
