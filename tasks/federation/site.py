@@ -22,6 +22,7 @@ from jepaflow.tasks.federation.update import Claim, Tensors, Update, having, joi
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.submissions.adapter import optimizer_for
 from jepaflow.tasks.submissions.course import Course
+from jepaflow.tasks.training.allocator import keep_freed_memory
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.order import SampleOrder
@@ -97,6 +98,7 @@ def follow_round(order: str, seat: Seat) -> str | None:
 def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, seat: Seat) -> LocalResult:
     folder, config, site = RunFolder(Path(request.run_folder)), run.config, run.data.sites[request.site]
     torch.set_num_threads(run.environment.threads)
+    keep_freed_memory()
     torch.manual_seed(seed_for(config.seed, "dropout", request.site, request.round))
     weights = Store(str(folder.store)).get(request.weights).tensors
     state = Store(str(folder.site_store(request.site))).get(request.state).tensors if request.state else {}

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import from_json
 
 from jepaflow.configs.errors import IntegrityError
+from jepaflow.configs.formats import LATER, is_later
 from jepaflow.configs.sharding import MAX_PARITY, MAX_SHARDS
 from jepaflow.tasks.sharding.header import METADATA_KEY, Header
 from jepaflow.tasks.sharding.placement import MAX_PIECES, PlacedTensor, shard_headers
@@ -118,6 +119,8 @@ def parse_manifest(content: bytes) -> Manifest:
     body = b"{" + content[len(_seal("0" * 64)) :]
     if not content.startswith(_seal(hashlib.sha256(body).hexdigest())):
         raise ValueError("it does not match its own hash")
+    if is_later(body, 1):
+        raise ValueError(f"it {LATER}")
     manifest = Manifest.model_validate(from_json(body))  # model_validate_json would copy the input into each error
     if manifest.content != content:
         raise ValueError("it has unknown keys, or is not in canonical form")

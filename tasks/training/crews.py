@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -146,6 +147,7 @@ class ParentLink:
             self._connection.send_bytes(json.dumps(message).encode())
 
 
+@functools.cache
 def _torchrun_store(torchrun: Torchrun) -> distributed.Store:
     store = distributed.TCPStore(torchrun.host, torchrun.port, wait_for_workers=False)
     return distributed.PrefixStore(f"jepaflow/{torchrun.restarts}", store)

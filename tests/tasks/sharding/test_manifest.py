@@ -51,7 +51,7 @@ def test_a_change_to_any_byte_is_noticed(store, ref):
 @pytest.mark.parametrize(
     ("keys", "value", "reason"),
     [
-        (["format"], 2, "format"),
+        (["format"], 2, "a later jepaflow"),
         (["weights_hash"], "0" * 64, "not that of the tensors"),
         (["data", 0], "../../outside", "data.0"),
         (["files"], ["../outside"], "unknown keys"),

@@ -1,7 +1,9 @@
 """Real ranks, over gloo on loopback."""
 
+import contextlib
 import math
 import os
+import time
 from pathlib import Path
 
 import psutil
@@ -11,9 +13,12 @@ import torch
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
 from jepaflow.configs.torchrun import JOINED
+from jepaflow.flows.runtime import vigil
+from jepaflow.flows.runtime.workers import LocalWorkers
 from jepaflow.models.objectives.registry import OBJECTIVES
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.federation.attempts import site_request
+from jepaflow.tasks.federation.messages import SiteReply
 from jepaflow.tasks.federation.placement import SiteFailure
 from jepaflow.tasks.federation.site import train_site
 from jepaflow.tasks.training import crews
@@ -35,7 +40,7 @@ def importable_jobs():
 
 
 def followers():
-    return [child for child in psutil.Process().children() if "jepaflow.tasks.training.follower" in child.cmdline()]
+    return [child for child in psutil.Process().children(True) if "jepaflow.tasks.training.follower" in child.cmdline()]
 
 
 def leading(job, order, ranks):
@@ -109,6 +114,27 @@ def test_a_rank_that_is_killed_is_its_sites_crash_and_the_retry_sends_the_same_u
         train_site(request, kill_in_mid_round)
     assert caught.value.reason == "crash" and not followers()
     assert train_site(request, lambda: None).update == unbroken.update
+
+
+@pytest.mark.slow
+def test_a_rank_that_freezes_is_its_sites_hang_and_ends_with_rank_0(small_federation, monkeypatch):
+    federation = small_federation({"train.ranks": 2}, sites=1, steps=10_000)
+    request = site_request(federation.folder, federation.history, 0)
+    crews.dismiss_children()
+    with contextlib.closing(LocalWorkers()) as workers:
+        with contextlib.closing(workers.start("train", request.model_dump_json())) as messages:
+            while not (joined := [rank for rank in followers() if rank.net_connections()]):
+                assert "error" not in next(messages)
+            joined[0].suspend()
+            monkeypatch.setattr(vigil, "FIRST_SILENCE", 1)
+            monkeypatch.setattr(vigil, "SHORTEST_SILENCE", 1)
+            with pytest.raises(SiteFailure, match="no sign of life"):
+                vigil.Vigil().reply("train", messages, SiteReply, None)
+        give_up = time.monotonic() + 60
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while joined[0].status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < give_up
+                time.sleep(0.05)
 
 
 @pytest.mark.slow
