@@ -21,8 +21,10 @@ from jepaflow.configs.workspace import turn_telemetry_off
 CONNECT_SECONDS = 10
 # Only references travel through Ray. By default it would claim a third of the memory.
 OBJECT_STORE_BYTES = 100_000_000
+# Ray's sockets lie 76 characters deeper, and a socket's path may have 103.
+LONGEST_TEMP_PATH = 27
 # A cluster started here has a scratch HOME. This variable hands the real one on to the sites' workers.
-USER_HOME = "JEPAFLOW_USER_HOME"
+USER_HOME = "_JEPAFLOW_USER_HOME"
 # One for the process, since Ray reads it once.
 _TOKEN = secrets.token_hex(32)
 
@@ -41,7 +43,9 @@ def ray_cluster(address: str | None) -> Iterator[None]:
         if address:
             _join(address)
         else:
-            _start(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))))
+            parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH else "/tmp"
+            scratch = tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True)
+            _start(Path(stack.enter_context(scratch)))
         stack.callback(sys.modules["ray"].shutdown)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray's own would end the run without recording it

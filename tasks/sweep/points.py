@@ -19,6 +19,10 @@ MOST_TRIALS = 10_000
 DEFAULT_SAMPLES = 5
 # These change no trial's result.
 INERT = ("name", "tracking", "registry", "schedule", "notify", "runner")
+# A submission has its own.
+BUILT_IN_ONLY = {
+    f"train.{key}" for key in ("lr", "weight_decay", "momentum", "beta2", "warmup", "final_lr_ratio", "clip")
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,11 @@ def sweep_points(base: Config, grid: Sequence[str], space: str | None, trials: i
         config = load_config(base, cell | sampled)
         _check_config(config)
         points.setdefault(config.model_dump_json(), Point(cell | sample, config))
-    return list(points.values())
+    found = list(points.values())
+    unused = BUILT_IN_ONLY.intersection(varied(found))
+    if unused and all(point.config.train.optimizer.endswith(".py") for point in found):
+        raise InputError(f"{min(unused)}: a submission does not use it. Sweep train.hyperparameters.NAME.")
+    return found
 
 
 def with_one_thread(config: Config) -> Config:

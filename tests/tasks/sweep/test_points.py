@@ -55,6 +55,7 @@ def test_a_key_that_only_rounds_heed_gives_every_trial_rounds(grid, expected):
     [
         (["train.lrr=1,2"], {}, "Did you mean"),
         (["train.lr=1,-1"], {}, "train.lr"),
+        (["train.optimizer=mine.py", "train.lr=1,2"], {}, "train.hyperparameters"),
         (["seed=1,2"], {}, "--seeds"),
         (["tracking.run_name=a,b"], {}, "changes no trial"),
         (["inject=[{fault: crash}]"], {}, "whole trial"),
