@@ -5,7 +5,7 @@ TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 
-.PHONY: demo test test-slow install lint types docs
+.PHONY: demo test test-slow install lint types docs bench
 
 demo: install
 	$(BIN)/jepaflow run
@@ -41,3 +41,12 @@ types:
 
 docs: install
 	$(BIN)/python -m jepaflow.configs.reference > docs/config.md
+
+# Flower cannot be installed beside Prefect, nor torchvision beside the CPU torch: the peers get their own venv (6 GB).
+build/peer/installed: benchmarks/peer/requirements.txt
+	$(PYTHON) -m venv build/peer
+	build/peer/bin/pip install -q -r $<
+	touch $@
+
+bench: install build/peer/installed
+	cd benchmarks && $(BIN)/python -m bench $(PARTS)

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import torch
+from commands import FOUR_LAYERS
 from harness import train_in_process
 from study import Row, described, probe, saved
 
@@ -39,7 +40,7 @@ ROBUST = UNDEFENDED | {"federation.aggregator": "multi_krum", "federation.tolera
 
 
 def measure(name: str, data: PreparedData, changes: dict[str, Any]) -> Row:
-    config = load_config("fashion-mnist", SETTINGS | changes)
+    config = load_config(FOUR_LAYERS, SETTINGS | changes)
     return saved("bad_sites", name, lambda: described(train_in_process(config, data)))
 
 
@@ -55,7 +56,7 @@ def left_out(row: Row, sites: range) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)
-    config = load_config("fashion-mnist", SETTINGS)
+    config = load_config(FOUR_LAYERS, SETTINGS)
     data = prepare_data(config, Workspace.current().cache)
     # The bad sites are the last, so the honest keep their numbers, and with them their batches and views.
     honest_data = data.model_copy(update={"sites": data.sites[:HONEST]})

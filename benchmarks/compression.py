@@ -1,4 +1,4 @@
-"""What compressing updates saves and costs on the fashion-mnist preset, and how many honest updates screening rejects.
+"""What compressing updates saves and costs on four-layers.yaml, and how many honest updates screening rejects.
 
 python benchmarks/compression.py [none | int8 | topk]...
 """
@@ -7,6 +7,7 @@ import functools
 import sys
 
 import torch
+from commands import FOUR_LAYERS
 from harness import train_in_process
 from study import Row, described, saved
 
@@ -19,7 +20,7 @@ SEED = 1  # not one that screening's thresholds were set on
 
 def measure(compression: str) -> Row:
     settings = {"seed": SEED, "train.threads": 1, "train.steps": 3600, "views": ViewsConfig().model_dump()}
-    config = load_config("fashion-mnist", settings | {"federation.compression": compression})
+    config = load_config(FOUR_LAYERS, settings | {"federation.compression": compression})
     trained = train_in_process(config)
     # Every update of a run has the same size; this counts all of its files, with the parity and the manifest.
     update = str(trained.history[-1].entries[0].reply.update)

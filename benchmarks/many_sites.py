@@ -3,7 +3,7 @@
 python benchmarks/many_sites.py
 """
 
-from commands import empty_workspace, measure, settings
+from commands import FOUR_LAYERS, empty_workspace, measure, settings
 
 ROUNDS = 3
 STEPS_A_ROUND = 2
@@ -14,7 +14,7 @@ def main() -> None:
         for sites in (10, 30, 100):
             work = f"train.steps={sites * ROUNDS * STEPS_A_ROUND}"
             shape = (f"federation.sites={sites}", f"federation.rounds={ROUNDS}", "federation.partition=iid")
-            run = measure(["run", "fashion-mnist", *settings(work, *shape, "data.labels=none", f"name=sites-{sites}")])
+            run = measure(["run", FOUR_LAYERS, *settings(work, *shape, "data.labels=none", f"name=sites-{sites}")])
             a_round = run.summary["seconds"]["training"] / ROUNDS
             print(
                 f"{sites} sites: {a_round:.1f} s a round, {a_round / sites:.3f} s a site; {run.seconds:.0f} s in all; "

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 import torch
+from commands import FOUR_LAYERS
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from spectral_training import fit_on
@@ -43,7 +44,7 @@ RESAMPLES = 1000
 
 def base_config() -> Config:
     return load_config(
-        "fashion-mnist", {"federation.sites": 1, "federation.partition": "iid", "views": ViewsConfig().model_dump()}
+        FOUR_LAYERS, {"federation.sites": 1, "federation.partition": "iid", "views": ViewsConfig().model_dump()}
     )
 
 

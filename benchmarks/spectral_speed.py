@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 import torch
+from commands import FOUR_LAYERS
 from torch import Tensor
 
 from jepaflow.configs.loading import load_config
@@ -50,7 +51,7 @@ def million() -> None:
 
 
 def default_recoverability() -> None:
-    config = load_config("fashion-mnist")
+    config = load_config(FOUR_LAYERS)
     data = prepare_data(config, Workspace.current().cache)
     objective = build_objective(config, data.spec).eval()
     began = time.process_time()
