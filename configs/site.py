@@ -11,6 +11,7 @@ from jepaflow.configs.data import SourceConfig
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.explain import explain
 from jepaflow.configs.federation import PublicKey
+from jepaflow.configs.formats import LATER
 from jepaflow.configs.section import Section
 from jepaflow.configs.sharding import check_url
 from jepaflow.configs.yaml_reader import read_yaml
@@ -74,6 +75,8 @@ def load_site(path: Path) -> SiteSettings:
     tree = read_yaml(path)
     if not isinstance(tree, dict):
         raise InputError(f"{path}: a site's config is a mapping of keys to values. `jepaflow site init` writes one.")
+    if isinstance(tree.get("format"), int) and tree["format"] > SiteSettings.model_fields["format"].default:
+        raise InputError(f"{path}: {LATER}.")
     return site_settings(tree, path.resolve().parent, f"{path}: ")
 
 

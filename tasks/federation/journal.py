@@ -6,8 +6,9 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from jepaflow.configs.errors import InputError, IntegrityError
+from jepaflow.configs.errors import IntegrityError
 from jepaflow.configs.files import write_atomically
+from jepaflow.configs.formats import refuse_later
 from jepaflow.configs.section import Value
 from jepaflow.configs.workspace import RunFolder
 from jepaflow.tasks.federation.messages import Entry, Verdict
@@ -87,12 +88,21 @@ def _hash_of(fields: dict[str, Any]) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _parse(content: bytes, number: int) -> RoundRecord:
+    unreadable, altered = (
+        IntegrityError(f"round {number}: its record {what}.") for what in ("is not readable", "does not match its hash")
+    )
+    try:
+        fields = json.loads(content)
+        intact = fields["hash"] == _hash_of(fields)
+    except (ValueError, LookupError, TypeError):
+        raise unreadable from None
+    if not intact:
+        raise altered
+    refuse_later(content, FORMAT, f"round {number}'s record")
     try:
         record = RoundRecord.model_validate_json(content)
     except ValueError:
-        raise IntegrityError(f"round {number}: its record is not readable.") from None
-    if record.hash != _hash_of(json.loads(content)) or record.round != number:
-        raise IntegrityError(f"round {number}: its record does not match its hash.")
-    if record.format > FORMAT:
-        raise InputError(f"round {number}: its record was written by a later jepaflow. Upgrade to read it.")
+        raise unreadable from None
+    if record.round != number:
+        raise altered
     return record

@@ -5,6 +5,7 @@ import os
 import time
 from pathlib import Path
 
+from jepaflow.configs.formats import refuse_later
 from jepaflow.configs.section import Value
 from jepaflow.tasks.remote.letters import Answer, Order, Train
 
@@ -29,6 +30,7 @@ class Ledger:
         self._answered: set[str] = set()
         self._latest: dict[str | None, tuple[int, float]] = {}
         for text in path.read_bytes().splitlines() if path.exists() else ():
+            refuse_later(text, Line.model_fields["format"].default, path)
             with contextlib.suppress(ValueError):  # a line that a crash cut short
                 self._remember(Line.model_validate_json(text))
 

@@ -1,6 +1,7 @@
 """The keys of a run's config that a site takes from the coordinator: numbers, switches and built-in names."""
 
 import functools
+import operator
 import typing
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -56,7 +57,7 @@ KEYS = (
 
 
 def settings_of(config: Config) -> Settings:
-    return {key: functools.reduce(getattr, key.split("."), config) for key in KEYS}
+    return {key: operator.attrgetter(key)(config) for key in KEYS}
 
 
 def check_settings(settings: Settings) -> None:
