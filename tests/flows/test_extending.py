@@ -28,7 +28,7 @@ def test_a_users_three_parts_run_through_the_pipeline_and_the_model_outlives_the
     folder = workspace.find_run(summary.run_id)
     store, (*_, before, last) = Store(str(folder.store)), read_journal(folder)
     name = "backbone.encoder.network.0.weight"
-    sent = torch.stack([store.get(str(entry.reply.update)).tensors[name] for entry in last.entries])
+    sent = torch.stack([store.get(str(entry.reply.update)).tensors[f"delta.{name}"] for entry in last.entries])
     assert len({entry.samples for entry in last.entries}) == 2  # or FedAvg would give the same
     step = store.get(last.result).tensors[name] - store.get(before.result).tensors[name]
     torch.testing.assert_close(step, sent.mean(0))
