@@ -58,7 +58,7 @@ class ScheduleConfig(Section):
 
 class NotifyConfig(Section):
     webhook: str | None = Field(
-        None, description="A URL to post a run's ending to; or `$NAME`, a variable that holds one that is secret."
+        None, description="Where a run's ending is posted: `$NAME`, a variable with the URL; or an `http://` URL."
     )
     when: tuple[Literal["promoted", "registered", "rejected", "aborted", "failed", "skipped"], ...] = Field(
         ("rejected", "aborted", "failed"), description="The endings that are posted."
@@ -69,4 +69,7 @@ class NotifyConfig(Section):
     def _is_an_address(cls, webhook: str | None) -> str | None:
         if webhook is not None and not re.fullmatch(r"https?://[^\s/]\S*|\$\w+", webhook):
             raise ValueError("should start with http:// or https://, or name an environment variable, as in $SLACK_URL")
+        # Hosted services put the secret in the path, and a config is stored in MLflow and with every model.
+        if re.match(r"https://[^/]+/.", webhook or ""):
+            raise ValueError("may hold a secret. Keep it in an environment variable, and write its name, as $SLACK_URL")
         return webhook

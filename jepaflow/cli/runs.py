@@ -47,15 +47,16 @@ def _started(folder: "RunFolder") -> float:
 
 def _describe(folder: "RunFolder") -> dict[str, Any]:
     from jepaflow.configs.yaml_reader import read_yaml
-    from jepaflow.tasks.tracking.summary import Summary
+    from jepaflow.tasks.housekeeping.skipping import readable_summary
 
-    summary = Summary.read(folder.summary) if folder.summary.exists() else None
+    summary = readable_summary(folder)
+    unfinished = "unreadable" if folder.summary.exists() else "running" if folder.is_live() else "interrupted"
     alarms = [finding["cause"] for finding in summary.faults if finding["severity"] != "info"] if summary else []
     return {
         "run_id": folder.id,
         "name": summary.name if summary else read_yaml(folder.config)["name"],
         "started": datetime.fromtimestamp(_started(folder)).astimezone().isoformat(timespec="seconds"),
-        "status": summary.status if summary else "running" if folder.is_live() else "interrupted",
+        "status": summary.status if summary else unfinished,
         "model_uri": summary.model_uri if summary else None,
         "headline": summary.verification["gain"] if summary else None,
         "top_finding": alarms[0] if alarms else None,

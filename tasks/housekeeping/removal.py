@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from jepaflow.configs.errors import InputError, IntegrityError
+from jepaflow.configs.errors import InputError
 from jepaflow.configs.files import locked
+from jepaflow.configs.formats import refuse_later
 from jepaflow.configs.section import Value
 from jepaflow.configs.workspace import RunFolder, Workspace
-from jepaflow.tasks.housekeeping.skipping import skips
+from jepaflow.tasks.housekeeping.skipping import readable_summary, skips
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.tracking.client import ignoring, mlflow_client
-from jepaflow.tasks.tracking.summary import Summary
 
 DAY = 86_400
 LIVE, REGISTERED, RESUMABLE, RECENT = "is running", "has a registered model", "can be resumed", "is recent"
@@ -37,13 +37,13 @@ def remove_runs(workspace: Workspace, named: Sequence[str], days: float, dry_run
     folders = list(dict.fromkeys(map(workspace.find_run, named))) or [*workspace.runs(), *skips(workspace)]
     if not folders:
         return Removal(removed=[], kept={}, freed_bytes=0)
-    with locked(workspace.lock("cache")):
+    with locked(workspace.lock("gc")), _cache_if_free(workspace) as free:
         reasons = {folder: _reason_to_keep(folder, days, bool(named)) for folder in folders}
         kept = {folder.id: reason for folder, reason in reasons.items() if reason}
         if named and kept:
             raise InputError(f"run {min(kept)} {kept[min(kept)]}, so nothing was removed.")
         doomed = [folder for folder in folders if folder.id not in kept]
-        unused = _unused_data(workspace, doomed)
+        unused = _unused_data(workspace, doomed) if free else []
         freed = sum(map(_own_bytes, [*(folder.path for folder in doomed), *unused]))
         freed += sum(Store(folder.url).size() for folder in doomed if folder.url)
         if not dry_run:
@@ -55,14 +55,25 @@ def remove_runs(workspace: Workspace, named: Sequence[str], days: float, dry_run
     return Removal(removed=[folder.id for folder in doomed], kept=kept, freed_bytes=freed)
 
 
+@contextlib.contextmanager
+def _cache_if_free(workspace: Workspace) -> Iterator[bool]:
+    """A sweep, or a run that has no folder yet, may need any of it."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(workspace.lock("cache"), wait=False))
+            free = True
+        except BlockingIOError:
+            free = False
+        yield free
+
+
 def _reason_to_keep(folder: RunFolder, days: float, named: bool) -> str | None:
-    trained, summary = folder.start.exists(), None
+    trained = folder.start.exists()
     if trained and folder.is_live():
         return LIVE
     if trained and mlflow_client().search_model_versions(f"run_id = '{folder.id}'"):
         return REGISTERED
-    with contextlib.suppress(FileNotFoundError, IntegrityError, InputError):
-        summary = Summary.read(folder.summary)
+    summary = readable_summary(folder)
     if summary and summary.model_uri and not _is_tracked_here(folder):
         return ELSEWHERE
     if named:
@@ -107,14 +118,17 @@ def _unused_data(workspace: Workspace, doomed: Sequence[RunFolder]) -> list[Path
         unused = _data_of(folder for folder in doomed if folder.start.exists()) - needed
         # A prepared folder that a config gave as its source is the user's.
         configs = "".join(folder.config.read_text() for folder in workspace.runs())
-    except (OSError, ValueError, KeyError):  # a damaged run may need any of it
+    except (OSError, ValueError, KeyError):  # a damaged or later run may need any of it
         return []
     return sorted(path for path in unused if path.is_relative_to(cache) and path.name not in configs)
 
 
 def _data_of(folders: Iterable[RunFolder]) -> set[Path]:
     """Their selections, and the prepared folders that those point into."""
-    named = {path for folder in folders for path in _paths(json.loads(folder.start.read_bytes())["data"])}
+    named: set[Path] = set()
+    for folder in folders:
+        refuse_later(content := folder.start.read_bytes(), 1, folder.start)
+        named.update(_paths(json.loads(content)["data"]))
     found = {path.resolve() for path in named if path.is_file()}
     for selection in list(found):
         with np.load(selection) as stored:

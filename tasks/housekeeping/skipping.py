@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from jepaflow.configs.errors import IntegrityError
+from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import locked, write_atomically
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
@@ -18,6 +18,8 @@ from jepaflow.tasks.tracking.summary import Summary
 INPUTS = "inputs.json"
 # These say when a run starts and who hears of it, not what it makes.
 IMMATERIAL = {"schedule", "notify"}
+# Absent, damaged, or a later release's.
+UNREADABLE = (FileNotFoundError, IntegrityError, InputError)
 
 
 class NothingToDo(Exception):
@@ -48,7 +50,7 @@ class Inputs(Value):
     def require_change(self, workspace: Workspace) -> None:
         """Compares with the last run of this config that reached a verdict: one that broke is worth another try."""
         for folder in workspace.runs():
-            with contextlib.suppress(FileNotFoundError, IntegrityError):
+            with contextlib.suppress(*UNREADABLE):
                 earlier = Inputs.read(folder.path / INPUTS)
                 if earlier.config == self.config and (summary := Summary.read(folder.summary)).finished:
                     if earlier != self:
@@ -105,4 +107,10 @@ def skips(workspace: Workspace) -> list[RunFolder]:
 
 def last_skips(workspace: Workspace) -> list[RunFolder]:
     """One for each name: an hourly schedule would crowd out every other run."""
-    return list({Summary.read(folder.summary).name: folder for folder in skips(workspace)}.values())
+    return list({found.name: folder for folder in skips(workspace) if (found := readable_summary(folder))}.values())
+
+
+def readable_summary(folder: RunFolder) -> Summary | None:
+    with contextlib.suppress(*UNREADABLE):
+        return Summary.read(folder.summary)
+    return None

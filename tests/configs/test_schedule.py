@@ -26,6 +26,7 @@ def test_an_interval_is_seconds_or_has_a_unit(written, seconds):
         ({"schedule": {"interval": 0}}, "schedule.interval"),
         ({"schedule": {"cron": "0 2 * * *", "timezone": "Europe/Lisboa"}}, "such as Europe/Lisbon"),
         ({"notify": {"webhook": "hooks.example/a"}}, "notify.webhook: .* should start with http"),
+        ({"notify": {"webhook": "https://hooks.example/T1/sesame"}}, "may hold a secret"),
         ({"notify": {"when": ["broken"]}}, "notify.when"),
     ],
 )

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -76,8 +77,15 @@ def prefect_api():
     def ask(url, path, body=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"{url}/api/{path}", data, {"Content-Type": "application/json"})
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-            return json.load(response)
+        for tries_left in reversed(range(6)):
+            try:
+                with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+                    return json.load(response)
+            except urllib.error.HTTPError as error:
+                if error.code != 503 or not tries_left:  # busy; Prefect's own client tries again too
+                    raise
+                time.sleep(0.5)
+        return None
 
     return ask
 

@@ -74,7 +74,10 @@ def test_prepared_data_goes_only_when_no_run_and_no_source_needs_it(workspace, p
             Image.fromarray(random.integers(0, 255, (8, 8), np.uint8)).save(tmp_path / f"images/{night}-{index}.png")
         prepared.append(prepare_data(config, workspace.cache))
         past_run(config, status, prepared[-1])
-    assert len(gc(older_than=0).data["removed"]) == 2
+    with locked(workspace.lock("cache"), shared=True):  # as by a sweep
+        runs_alone = gc(older_than=0, dry_run=True).data["freed_bytes"]
+    removal = gc(older_than=0).data
+    assert len(removal["removed"]) == 2 and removal["freed_bytes"] > runs_alone
     assert len(list(workspace.cache.glob("v1/prepared/[!.]*"))) == 2
     resumable = prepared[1].sites[0].train
     assert len(Samples(resumable).batch(np.arange(resumable.count)).ids) == resumable.count

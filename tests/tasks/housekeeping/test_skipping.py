@@ -67,3 +67,12 @@ def test_runs_shows_the_latest_skip_and_last_is_still_the_run_that_trained(works
     listed = [(run["run_id"], run["status"]) for run in runs().data["runs"]]
     assert listed == [(skip.run_id, "skipped"), (trained.id, "promoted")]
     assert workspace.find_run("last") == trained
+
+
+@pytest.mark.parametrize("content", ["{", '{"format": 2}'])
+def test_a_summary_that_cannot_be_read_is_listed_so_and_is_no_reason_to_skip(workspace, past_run, content):
+    folder = past_run(CONFIG, "promoted")
+    Inputs.of(CONFIG, "monday").save(folder)
+    folder.summary.write_text(content)
+    assert [run["status"] for run in runs().data["runs"]] == ["unreadable"]
+    assert not is_skipped(workspace)
