@@ -31,13 +31,15 @@ class Model:
 
         For recordings there is a row for each window, and `signal` is `ecg`, `ppg` or `both`.
         """
-        return np.concatenate([chunk["tokens" if tokens else "embeddings"] for chunk in self.chunks(source, signal)])
+        return np.concatenate(
+            [chunk["tokens" if tokens else "embeddings"] for chunk in self.chunks(source, signal=signal)]
+        )
 
     def predict(self, source: Source, *, target: str | None = None) -> Columns:
         """`names`, and `label` [N] with `probabilities` [N, classes], or `value` [N]; for windows, their times too."""
-        return _joined(self.predictions(source, target))
+        return _joined(self.predictions(source, target=target))
 
-    def chunks(self, source: Source, signal: str | None = None) -> Iterator[Columns]:
+    def chunks(self, source: Source, *, signal: str | None = None) -> Iterator[Columns]:
         """`embed`, a few hundred rows at a time: `embeddings`, `tokens`, `names`, and the times of windows."""
         card, embedder = self._stored.card, self._stored.embedder(signal)
         for chunk in read_inputs(source, card.spec, card.config.data, embedder.channels, self._on_file):
@@ -45,7 +47,7 @@ class Model:
                 embeddings, tokens = embedder(torch.from_numpy(chunk.x))
             yield {"embeddings": embeddings.numpy(), "tokens": tokens.numpy(), **chunk.columns}
 
-    def predictions(self, source: Source, target: str | None = None) -> Iterator[Columns]:
+    def predictions(self, source: Source, *, target: str | None = None) -> Iterator[Columns]:
         """`predict`, a few hundred rows at a time."""
         head = self._stored.head(target)
         for chunk in self.chunks(source):

@@ -29,7 +29,7 @@ def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal:
 
     stored, counter = load_model(model), Counter()
     features, weights_hash = stored.embedder(signal).features, stored.card.weights_hash
-    chunks = counter.follow(Model(stored, counter.on_file).chunks(input, signal))
+    chunks = counter.follow(Model(stored, counter.on_file).chunks(input, signal=signal))
     wanted = ({key: values for key, values in chunk.items() if tokens or key != "tokens"} for chunk in chunks)
     write_npz(out, wanted, weights_hash=weights_hash)
     data = {"out": str(out), "samples": counter.samples, "features": features, "weights_hash": weights_hash}

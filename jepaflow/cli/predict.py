@@ -28,7 +28,7 @@ def predict(model: str, input: str, /, *, out: Path, target: str | None = None) 
 
     stored, counter = load_model(model), Counter()
     head = stored.head(target)
-    write_csv(out, counter.follow(Model(stored, counter.on_file).predictions(input, target)), head.classes)
+    write_csv(out, counter.follow(Model(stored, counter.on_file).predictions(input, target=target)), head.classes)
     data = {
         "out": str(out),
         "samples": counter.samples,

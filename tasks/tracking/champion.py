@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from jepaflow.configs.errors import InputError, IntegrityError
 from jepaflow.configs.files import locked
+from jepaflow.configs.formats import refuse_later
 from jepaflow.configs.section import Value
 from jepaflow.configs.workspace import Workspace
 from jepaflow.tasks.tracking.client import ignoring, mlflow_client
@@ -46,8 +47,11 @@ def champion_version(name: str) -> int | None:
 
 def moves(name: str) -> list[Move]:
     """Oldest first."""
+    texts = [text for _, text in sorted(_move_tags(name).items())]
+    for text in texts:
+        refuse_later(text, Move.model_fields["format"].default, f"{name}'s record of champions")
     try:
-        return [Move.model_validate_json(text) for _, text in sorted(_move_tags(name).items())]
+        return [Move.model_validate_json(text) for text in texts]
     except ValidationError:
         raise IntegrityError(f"{name}: one of its {MOVE_TAG}* tags is damaged. Delete that tag in MLflow.") from None
 

@@ -1,6 +1,7 @@
 """`model.init`: what a run takes over from the champion, another model, a weights file or Hugging Face."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -133,18 +134,11 @@ def _inheriting(config: Config, source: str, spec: InputSpec, fixed: dict[str, A
         )
     if spec.kind == "image":
         shape = {"data.image_size": spec.size[0], "data.channels": len(spec.channels)}
-        fixed |= {key: value for key, value in shape.items() if _value(config, key) != "auto"}
-    changed = {key: value for key, value in fixed.items() if _value(config, key) != value}
+        fixed |= {key: value for key, value in shape.items() if attrgetter(key)(config) != "auto"}
+    changed = {key: value for key, value in fixed.items() if attrgetter(key)(config) != value}
     settings = ", ".join(f"{key}={value}" for key, value in changed.items())
     note = f"Start: from {source}, with its preprocessing" + (f" and with {settings}" if changed else "")
     return Origin(config=load_config(config, changed), source=source, spec=spec, notes=(note,))
-
-
-def _value(config: Config, key: str) -> Any:
-    value: Any = config
-    for part in key.split("."):
-        value = getattr(value, part)
-    return value
 
 
 def _parent(source: str) -> Parent:

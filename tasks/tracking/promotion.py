@@ -63,7 +63,9 @@ def _challenge(folder: RunFolder, run: Run, ours: Contender, uri: str, placement
 
 
 def _contender(stored: StoredModel, candidate: Candidate) -> Contender:
-    return Contender(candidate, stored.card.holdout_rule, stored.seen, predicts=bool(stored.heads))
+    return Contender(
+        candidate, stored.card.holdout_rule, stored.seen, {head.target: head.classes for head in stored.heads}
+    )
 
 
 def _samples(run: Run) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Does a model that passed the gate clearly beat the champion? Anything less leaves the champion where it is."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from jepaflow.configs.data import SignalsConfig
 from jepaflow.configs.errors import InputError
 from jepaflow.configs.section import Value
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData
+from jepaflow.tasks.data.wording import listed
 from jepaflow.tasks.federation.asking import TooFewAnswers
 from jepaflow.tasks.federation.placement import Placement
 from jepaflow.tasks.federation.preparation import prepare_run
@@ -36,7 +38,7 @@ class Contender:
     model: Candidate
     rule: HoldoutRule
     seen: np.ndarray | None
-    predicts: bool
+    predicts: Mapping[str, tuple[str, ...]]
 
 
 def contest(
@@ -82,13 +84,21 @@ def contest(
     won = gain_check(gain).result == "pass"
     verdict = "It beats the champion" if won else "It does not clearly beat the champion, which stays"
     reason = f"{verdict}. {gain.metric}: {gain.ours:.3f} against {gain.theirs:.3f}."
-    if ours.predicts and not theirs.predicts and not won:
-        reason += " Only this version predicts a label: `jepaflow promote` makes it the champion."
+    if not won and (news := _only_ours(ours, theirs)):
+        reason += f" Only this version predicts {listed(news)}: `jepaflow promote` makes it the champion."
     return Contest(won=won, reason=reason, gain=gain, cka=similarity)
 
 
 def with_filters(signals: SignalsConfig, source: SignalsConfig) -> SignalsConfig:
     return signals.model_copy(update={key: getattr(source, key) for key in FILTER_KEYS})
+
+
+def _only_ours(ours: Contender, theirs: Contender) -> list[str]:
+    """The labels, and the classes of the others, that the champion's heads do not know."""
+    shared = [target for target in ours.predicts if target in theirs.predicts]
+    classes = [name for target in shared for name in ours.predicts[target] if name not in theirs.predicts[target]]
+    labels = [target for target in ours.predicts if target not in shared]
+    return [*(f"the label {name!r}" for name in labels), *(f"the class {name!r}" for name in classes)]
 
 
 def _not_comparable(why: str) -> Contest:

@@ -84,7 +84,9 @@ def test_cross_validated_labels_score_the_champion_only_where_it_did_not_train(m
     (tmp_path / "labels.csv").write_text("\n".join(["file,digit", *rows]))
     scarce = lab.train("growing", {"model.init": "champion", "data.labels": tmp_path / "labels.csv"} | STANDING_STILL)
     assert (scarce.probing.probes[0].protocol, scarce.probing.probes[0].n) == ("cross-validated", count)
-    gain = scarce.register().contest.gain
+    contest = scarce.register().contest
+    gain = contest.gain
+    assert "Only this version predicts the label 'digit'" in contest.reason
     assert gain.metric.startswith(metric)
     unseen = ids(scarce, "holdout") if metric == MATCHING else ids(scarce, "holdout") & ids(scarce, "labelled")
     assert gain.samples == len(unseen)
