@@ -11,4 +11,7 @@ def exported(network: torch.nn.Module, shape: tuple[int, ...]) -> torch.export.E
     network = copy.deepcopy(network).requires_grad_(False)
     for tensor in network.parameters():
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-    return torch.export.export(network, (torch.zeros(2, *shape),), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    program = torch.export.export(network, (torch.zeros(2, *shape),), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    for node in program.graph.nodes:  # or the model would name folders of the machine that trained it
+        node.meta.pop("stack_trace", None)
+    return program
