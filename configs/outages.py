@@ -52,19 +52,19 @@ def patience() -> float:
     return seconds
 
 
-def is_outage(error: BaseException) -> bool:
-    """Whether trying again may help. A refusal, such as of a password, is not an outage."""
+def _sign_of_outage(error: BaseException) -> BaseException | None:
+    """The cause that says that trying again may help, if any. A refusal, such as of a password, is not one."""
     for cause in _causes(error):
         if isinstance(cause, Outage):  # waited for already
-            return False
+            return None
         kinds = {kind.__name__ for kind in type(cause).__mro__}
         if kinds & {"SSLError", "SSLCertVerificationError"} and "CERTIFICATE_VERIFY_FAILED" in str(cause):
-            return False
+            return None
         if kinds & NO_ANSWER or _status(cause) in BUSY_STATUSES:
-            return True
+            return cause
         if type(cause).__module__.startswith("psycopg") and kinds & {"OperationalError", "InterfaceError"}:
-            return _database_is_away(cause)
-    return False
+            return cause if _database_is_away(cause) else None
+    return None
 
 
 def patiently(server: str, call: Callable[[], Result], seconds: float | None = None) -> Result:
@@ -78,9 +78,9 @@ def patiently(server: str, call: Callable[[], Result], seconds: float | None = N
             try:
                 return call()
             except Exception as error:
-                if not is_outage(error):
+                if (sign := _sign_of_outage(error)) is None:
                     raise
-                symptom = type(_causes(error)[-1]).__name__
+                symptom = type(sign).__name__
             limit = patience() if seconds is None else seconds
             if give_up is None:
                 give_up = time.monotonic() + limit

@@ -119,7 +119,8 @@ class Mirror:
 
     def _close(self, summary: Summary, interrupted: bool) -> None:
         folder, client = self._folder, self._client
-        if history := self._send_metrics():
+        # What failed may be the store.
+        if (history := self._send_metrics()) and summary.status != "failed":
             manifest = Store(str(folder.store)).manifest(history[-1].result)
             client.log_text(folder.id, manifest.model_dump_json(indent=1), "manifest.json")
             self._log(history[-1], _final_metrics(summary))
