@@ -1,0 +1,255 @@
+"""Three nights of `jepaflow up`, a minute apart on a real cron line. The tests go on from one another, in order."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import urllib.error
+import urllib.parse
+import urllib.request
+from datetime import datetime
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from jepaflow.configs.workspace import Workspace
+from jepaflow.tasks.tracking.client import mlflow_client
+from jepaflow.tasks.tracking.summary import Summary
+
+pytestmark = pytest.mark.slow
+JEPAFLOW = [sys.executable, "-P", "-m", "jepaflow"]
+EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "prefect.yaml"
+FIRST_FILES, ALL_FILES = 1400, 1797
+PATIENCE = 420
+QUIET_CHROMIUM = (
+    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync", "--no-proxy-server"),
+    *("--disable-3d-apis", "--force-prefers-reduced-motion", "--window-size=1400,900"),  # WebGL without a GPU crawls
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+CURVES = ".scatterlayer .trace path.js-line"
+NO_ASSISTANT = 'localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true")'
+
+
+def add_digits(folder, rows):
+    digits = load_digits()
+    for row in rows:
+        path = folder / str(digits.target[row]) / f"{row}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((digits.images[row] * 255 / 16).round().astype(np.uint8)).save(path)
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory, small, receiver, prefect_api, eventually):
+    folder = tmp_path_factory.mktemp("scans")
+    add_digits(folder / "images", range(FIRST_FILES))
+    config = small(
+        "scans",
+        data={"source": "images", "settle_seconds": 0},
+        model={"init": "champion"},
+        train={"steps": 60},
+        schedule={"cron": "* * * * *", "timezone": "Asia/Kathmandu"},
+        notify={"webhook": "$HOOK_URL"},
+    )
+    (folder / "scans.yaml").write_text(json.dumps(config))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JEPAFLOW_WORKSPACE", str(folder / ".jepaflow"))
+        patch.setenv("HOOK_URL", receiver.url)
+        with subprocess.Popen(
+            [*JEPAFLOW, "up", "scans.yaml"], cwd=folder, stdout=subprocess.PIPE, text=True
+        ) as process:
+            try:
+                mlflow, prefect = (process.stdout.readline().split()[1] for _ in range(2))
+
+                def ask(path, body=None):
+                    return prefect_api(prefect, path, body)
+
+                def ticks(*states):
+                    runs = {"state": {"type": {"any_": states}}}
+                    query = {"flow_runs": runs, "deployments": {"name": {"any_": ["scans"]}}}
+                    return ask("flow_runs/filter", query | {"sort": "EXPECTED_START_TIME_ASC"})
+
+                yield SimpleNamespace(
+                    folder=folder,
+                    workspace=Workspace.current(),
+                    process=process,
+                    mlflow=mlflow,
+                    prefect=prefect,
+                    ask=ask,
+                    ticks=ticks,
+                    wait=lambda condition: eventually(condition, PATIENCE, pause=1),
+                    deployment=ask("deployments/name/pretrain/scans"),
+                )
+            finally:
+                process.terminate()
+
+
+def night(up, number):
+    """On a slow machine a tick may be cancelled, since it would overlap; those do not count."""
+    flow_run = up.wait(lambda: up.ticks("COMPLETED", "FAILED", "CRASHED")[number - 1 :])[0]
+    assert flow_run["auto_scheduled"] and datetime.fromisoformat(flow_run["expected_start_time"]).second == 0
+    return flow_run
+
+
+def artifact(up, flow_run):
+    return up.wait(lambda: up.ask("artifacts/filter", {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}))[0]["data"]
+
+
+def start(up, deployment, **parameters):
+    """As the UI's Run button does."""
+    found = up.ask(f"deployments/name/{deployment}")
+    return up.ask(f"deployments/{found['id']}/create_flow_run", {"parameters": parameters})
+
+
+def ended(up, flow_run):
+    def state():
+        found = up.ask(f"flow_runs/{flow_run['id']}")["state"]
+        return found["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and found
+
+    return up.wait(state)
+
+
+def test_the_file_has_its_schedule_and_every_flow_has_typed_parameters(up):
+    schedule = up.deployment["schedules"][0]["schedule"]
+    assert (schedule["cron"], schedule["timezone"]) == ("* * * * *", "Asia/Kathmandu")
+    for flow in ("pretrain", "sweep", "check", "drill"):
+        schema = up.ask(f"deployments/name/{flow}/manual")["parameter_openapi_schema"]
+        assert schema["properties"] and not schema.get("required")
+        assert all(field.keys() & {"type", "anyOf"} and field["description"] for field in schema["properties"].values())
+    with pytest.raises(urllib.error.HTTPError, match="409"):
+        start(up, "drill/manual", runs="many")
+
+
+def test_a_second_up_is_refused(up, command):
+    exit_code, answer = command("up")
+    assert exit_code == 2 and up.mlflow in answer["error"]
+
+
+def test_the_first_night_trains_and_promotes_and_no_run_overlaps_it(up):
+    up.wait(lambda: up.ticks("RUNNING"))
+    assert ended(up, start(up, "pretrain/scans"))["type"] == "CANCELLED"
+    first = night(up, 1)
+    assert first["state_name"] == "Promoted"
+    text, run = artifact(up, first), mlflow_client().get_run(up.workspace.find_run("last").id).info
+    assert "models\\:/scans/1" in text and "| few labels |" in text
+    assert f"({up.mlflow}/#/experiments/{run.experiment_id}/runs/{run.run_id})" in text
+
+
+def test_the_second_night_skips(up):
+    second = night(up, 2)
+    add_digits(up.folder / "images", range(FIRST_FILES, ALL_FILES))
+    assert (second["state_type"], second["state_name"]) == ("COMPLETED", "Skipped")
+    (first,) = up.workspace.runs()
+    assert f"as in run {first.id[:8]}, which was promoted" in artifact(up, second)
+
+
+@pytest.fixture(scope="module")
+def beside(up, small, eventually):
+    """A run from the command line that learns nothing, held in mid-training while the third night's goes on."""
+    config = small("beside", train={"steps": 60, "lr": 1e-7}, notify={"webhook": "$HOOK_URL"})
+    (up.folder / "beside.yaml").write_text(json.dumps(config))
+
+    def folder():
+        return next((run for run in up.workspace.runs() if "name: beside" in run.config.read_text()), None)
+
+    up.wait(lambda: up.ticks("PENDING", "RUNNING"))
+    up.ask(f"deployments/{up.deployment['id']}/pause_deployment", {})
+    line = [*JEPAFLOW, "run", "beside.yaml", "--if-changed", "--json"]
+    with subprocess.Popen(line, cwd=up.folder, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            journal = up.wait(folder).journal
+            eventually(lambda: len(list(journal.glob("*"))) > 3, PATIENCE)
+            with contextlib.closing(sqlite3.connect(up.workspace.mlflow_database, timeout=PATIENCE)) as database:
+                database.execute("begin exclusive")  # so that it is not held with the database's lock in its hands
+                process.send_signal(signal.SIGSTOP)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_the_third_night_decodes_the_new_files_and_is_compared_with_the_champion(up, beside):
+    third = night(up, 3)
+    folder = next(run for run in up.workspace.runs() if "name: scans" in run.config.read_text())
+    summary, notes = Summary.read(folder.summary), json.loads(folder.start.read_text())["data"]["notes"]
+    assert any(f"{ALL_FILES - FIRST_FILES} files decoded, 1,400 reused" in note for note in notes)
+    assert (summary.started_from, summary.champion["against"]) == ("models:/scans/1", "models:/scans/1")
+    assert (third["state_name"], summary.model_uri) == ("Promoted", "models:/scans/2")
+    assert int(mlflow_client().get_model_version_by_alias("scans", "champion").version) == 2
+    assert beside.poll() is None
+
+
+def test_chromium_shows_two_curves_the_alias_and_the_scheduled_run(up, tmp_path):
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("chromium or chromedriver is absent")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in (*QUIET_CHROMIUM, f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)):
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": NO_ASSISTANT})
+
+        def shows(name, url, *texts):
+            browser.get(url)
+            up.wait(lambda: all(text in browser.find_element("tag name", "body").text for text in texts))
+            browser.save_screenshot(tmp_path / f"{name}.png")
+
+        runs = mlflow_client().search_runs([mlflow_client().get_experiment_by_name("scans").experiment_id])
+        view = {
+            "runs": [run.info.run_id for run in runs],
+            "experiments": [runs[0].info.experiment_id],
+            "metric": "train/loss",
+            "plot_metric_keys": ["train/loss"],
+        }
+        query = "&".join(f"{key}={urllib.parse.quote(json.dumps(value))}" for key, value in view.items())
+        legend = [f"{run.info.run_name} (train/loss)" for run in runs]
+        shows("curves", f"{up.mlflow}/#/metric?{query}&x_axis=step", "Comparing 2 Runs", *legend)
+        assert len({line.get_attribute("d") for line in browser.find_elements("css selector", CURVES)}) == 2
+        shows("alias", f"{up.mlflow}/#/models", "scans", "@ champion", "Version 2")
+        shows("prefect", f"{up.prefect}/v2/runs?flow-run-search=scans", "auto-scheduled", "Promoted", "Skipped")
+
+
+def test_the_docs_prefect_yaml_runs_on_a_work_pool(up):
+    (up.folder / "prefect.yaml").write_text(EXAMPLE.read_text().replace("/srv/scans", str(up.folder)))
+    environment = os.environ | {"PREFECT_API_URL": f"{up.prefect}/api", "PREFECT_HOME": str(up.folder / "worker")}
+    del environment["JEPAFLOW_WORKSPACE"]
+
+    def prefect(*arguments):
+        subprocess.run([sys.executable, "-m", "prefect", *arguments], cwd=up.folder, env=environment, check=True)
+
+    prefect("work-pool", "create", "jepaflow", "--type", "process")
+    prefect("--no-prompt", "deploy", "--all")
+    flow_run = start(up, "pretrain/scans-on-a-pool")
+    prefect("worker", "start", "--pool", "jepaflow", "--run-once")
+    state = ended(up, flow_run)
+    assert state["name"] == "Skipped" and "which was promoted" in state["message"]
+
+
+def test_a_run_outlives_up_and_is_rejected_aloud_and_then_nothing_is_left(up, beside, receiver, processes_of):
+    up.process.terminate()
+    assert up.process.wait(PATIENCE) == 0
+    with pytest.raises(OSError, match="refused"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(up.mlflow)
+    assert up.ask("health")
+
+    beside.send_signal(signal.SIGCONT)
+    summary = json.loads(beside.communicate(timeout=PATIENCE)[0])
+    assert (beside.returncode, summary["status"]) == (3, "rejected")
+    (post,) = receiver.posts
+    assert (post["name"], post["status"], post["run_id"]) == ("beside", "rejected", summary["run_id"])
+
+    up.wait(lambda: not processes_of("JEPAFLOW_WORKSPACE", up.workspace.path))
+    with contextlib.closing(sqlite3.connect(up.workspace.prefect / "prefect.db")) as database:
+        states = database.execute("select state_type, state_name from flow_run where name = 'beside'").fetchall()
+        tasks = database.execute("select distinct state_type from task_run").fetchall()
+    assert (states, tasks) == ([("FAILED", "Rejected")], [("COMPLETED",)])
+    assert "locked" not in (up.workspace.path / "mlflow.log").read_text()
