@@ -2,31 +2,28 @@
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Annotated
-
-from cyclopts import Parameter
+from typing import TYPE_CHECKING
 
 from jepaflow.cli.result import DONE, FAILED_CHECKS, Result
+from jepaflow.cli.run import Repeated
 
 if TYPE_CHECKING:
     from rich.console import Group
 
     from jepaflow.tasks.check.cells import Matrix
 
-Several = Annotated[tuple[str, ...], Parameter(json_list=False)]
-
 
 def check(
     *,
-    submission: Several = (),
-    workload: Several = (),
+    submission: Repeated = (),
+    workload: Repeated = (),
     all: bool = False,
     search_space: str | None = None,
     steps: int = 1,
-    data: Several = (),
+    data: Repeated = (),
     batch_size: int | None = None,
     identical: bool = False,
-    set: Several = (),
+    set: Repeated = (),
 ) -> Result:
     """Try optimizers on workloads for a step or so. A pair passes if its weights move, finitely and repeatably.
 

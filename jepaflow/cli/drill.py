@@ -1,11 +1,10 @@
 """`jepaflow drill`: how often the fault report is right."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
-
-from cyclopts import Parameter
+from typing import TYPE_CHECKING
 
 from jepaflow.cli.result import Result
+from jepaflow.cli.run import Repeated
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -13,9 +12,7 @@ if TYPE_CHECKING:
     from jepaflow.tasks.drill.score import Score
 
 
-def drill(
-    *, runs: int | None = None, seed: int = 0, data: Annotated[tuple[str, ...], Parameter(json_list=False)] = ()
-) -> Result:
+def drill(*, runs: int | None = None, seed: int = 0, data: Repeated = ()) -> Result:
     """Inject faults into small real trainings, diagnose them blind, and try the suggested fixes.
 
     Parameters
