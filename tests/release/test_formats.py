@@ -1,0 +1,121 @@
+"""Every stored format has a number, and one from a later release is refused: not misread, nor called damaged."""
+
+import hashlib
+import json
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+from jepaflow import InputError, IntegrityError
+from jepaflow.configs.formats import is_later
+from jepaflow.configs.site import load_site
+from jepaflow.tasks.data.dataset import MARKER, open_dataset
+from jepaflow.tasks.federation.journal import record_path
+from jepaflow.tasks.remote.ledger import Ledger
+from jepaflow.tasks.sharding import files
+from jepaflow.tasks.tracking.blueprint import Blueprint
+from jepaflow.tasks.tracking.client import mlflow_client
+
+ROOT = Path(__file__).parents[2]
+# A later release may change anything but the name of this key.
+LATER = {"format": 1000, "points": "of another shape"}
+READ_AS_VALUES = {
+    "a run's start": "tasks.federation.run:Run",
+    "an evaluation": "tasks.verification.evaluation:RoundEvaluation",
+    "a summary": "tasks.tracking.summary:Summary",
+    "a run's inputs": "tasks.housekeeping.skipping:Inputs",
+    "a trial": "tasks.sweep.results:TrialResult",
+    "a model": "tasks.tracking.card:ModelCard",
+    "a site's data": "tasks.data.at_site:PreparedSite",
+}
+FORMATS = READ_AS_VALUES | {
+    "a round": "tasks.federation.journal:RoundRecord",
+    "shards": "tasks.sharding.manifest:Manifest",
+    "a submission's state": "tasks.submissions.state:FORMAT",
+    "a trace": "tasks.faults.trace:Trace",
+    "prepared data": "tasks.data.dataset:Description",
+    "an export": "tasks.tracking.blueprint:Blueprint",
+    "a champion's move": "tasks.tracking.champion:Move",
+    "a site's config": "configs.site:SiteSettings",
+    "a site's ledger": "tasks.remote.ledger:Line",
+    "an order": "tasks.remote.letters:Order",
+    "an answer": "tasks.remote.letters:Answer",
+}
+# These are within one of the above, or are written for users and never read back.
+NOT_READ_ALONE = {
+    *("tasks.data.prepared", "tasks.workloads.trial"),
+    *("tasks.check.cells", "tasks.drill.score", "tasks.sweep.summary", "tasks.housekeeping.webhook"),
+}
+
+
+def number_of(name):
+    found = pkgutil.resolve_name(f"jepaflow.{name}")
+    if isinstance(found, int):
+        return found
+    field = found.model_fields["format"]
+    return max(field.annotation.__args__) if field.is_required() else field.default
+
+
+def test_the_reference_lists_every_format_with_its_number(page):
+    rows = re.findall(r"^\| (.+?) \| (\d+) \|", page.partition("## Stored formats")[2], re.MULTILINE)
+    assert {what: int(number) for what, number in rows} == {what: number_of(name) for what, name in FORMATS.items()}
+    sources = [path for folder in ("configs", "flows", "tasks") for path in (ROOT / folder).rglob("*.py")]
+    numbered = [path for path in sources if re.search(r"^(    format: .*[=\]]|FORMAT = )", path.read_text(), re.M)]
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts) for path in numbered}
+    assert modules == {name.partition(":")[0] for name in FORMATS.values()} | NOT_READ_ALONE
+
+
+@pytest.mark.parametrize("content", [b"", b"\xff", b"[2]", b"{}", b'{"format": 1}', b'{"format": "pt"}', b"[" * 9999])
+def test_what_is_not_numbered_above_is_not_later(content):
+    assert not is_later(content, 1)
+
+
+@pytest.mark.parametrize("name", READ_AS_VALUES.values())
+def test_a_later_value_is_told_from_a_damaged_one(name, tmp_path):
+    kind, path = pkgutil.resolve_name(f"jepaflow.{name}"), tmp_path / "value.json"
+    path.write_text(json.dumps(LATER))
+    with pytest.raises(InputError, match="later jepaflow"):
+        kind.read(path)
+    path.write_text(json.dumps(LATER | {"format": 1}))
+    with pytest.raises(IntegrityError, match="damaged"):
+        kind.read(path)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [Ledger, load_site, lambda path: Blueprint.parse(path.read_text(), path), lambda path: open_dataset(path.parent)],
+    ids=["ledger", "site", "export", "prepared data"],
+)
+def test_other_later_files_are_refused(read, tmp_path):
+    (tmp_path / MARKER).write_text(json.dumps(LATER))
+    with pytest.raises(InputError, match=r"later jepaflow|format 1000"):
+        read(tmp_path / MARKER)
+
+
+def test_later_shards_are_refused(tmp_path):
+    body = json.dumps(LATER).encode()
+    (tmp_path / "manifest.json").write_bytes(b'{"ref":"%s",' % hashlib.sha256(body).hexdigest().encode() + body[1:])
+    with pytest.raises(IntegrityError, match="later jepaflow"):  # as any manifest that a site may have sent
+        files.verify(tmp_path)
+
+
+def test_commands_refuse_later_parts_of_a_workspace_and_keep_them(kept, succeeds):
+    mlflow_client().set_registered_model_tag("kept", "champion_move.00002", json.dumps(LATER))
+    with pytest.raises(InputError, match="later jepaflow"):
+        succeeds("rollback", "kept")
+
+    kept.folder.trace(0, 1).write_text(json.dumps(LATER))
+    with pytest.raises(InputError, match="Upgrade"):
+        succeeds("diagnose", "last")
+
+    digest = hashlib.sha256(json.dumps(LATER, sort_keys=True).encode()).hexdigest()
+    record_path(kept.folder, 1).write_text(json.dumps(LATER | {"hash": digest}))
+    with pytest.raises(InputError, match="later jepaflow"):
+        succeeds("audit", "last")
+
+    kept.folder.summary.write_text(json.dumps(LATER))
+    assert [run["status"] for run in succeeds("runs")["runs"]] == ["unreadable"]
+    mlflow_client().delete_model_version("kept", "1")
+    assert succeeds("gc", "--older-than", 0)["removed"] == []
