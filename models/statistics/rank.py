@@ -22,13 +22,6 @@ def rankme(features: Tensor) -> float:
     return effective_rank(torch.linalg.eigvalsh(gram).clamp(min=0).sqrt())
 
 
-def relative_spread(features: Tensor) -> float:
-    """The RMS distance of features [N, D] from their mean, as a share of their RMS length: 0 for a constant."""
-    features = features.detach().cpu().double()
-    power = features.square().mean()
-    return 0.0 if power == 0 else float(((features - features.mean(0)).square().mean() / power).sqrt())
-
-
 def participation_ratio(eigenvalues: Tensor) -> float:
     """(Σλ)² / Σλ²: the number of equal eigenvalues that would be as spread out; 0 if they are all zero."""
     power = eigenvalues.square().sum()

@@ -7,7 +7,7 @@ from safetensors.torch import load, save
 from scipy import linalg, stats
 
 from jepaflow.configs.schema import Config
-from jepaflow.models.statistics.rank import rankme, relative_spread
+from jepaflow.models.statistics.rank import rankme
 from jepaflow.tasks.spectral.measures import SpectralMeasures, spectral_measures
 from jepaflow.tasks.spectral.sums import FeatureMoments, spectral_sums
 
@@ -39,7 +39,7 @@ def test_the_spectrum_and_its_summaries_are_those_of_the_centred_features(rng):
     assert found.spectrum == pytest.approx(singular**2 / len(clean))
     assert found.rankme == pytest.approx(math.exp(stats.entropy(singular)))
     assert found.rankme == pytest.approx(rankme(torch.tensor(clean)))
-    assert found.spread == pytest.approx(relative_spread(torch.tensor(clean)))
+    assert found.spread == pytest.approx(math.sqrt(clean.var(0).mean() / (clean**2).mean()))
     assert found.participation_ratio == pytest.approx((singular**2).sum() ** 2 / (singular**4).sum())
 
 
