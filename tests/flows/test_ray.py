@@ -27,6 +27,8 @@ from jepaflow.tasks.sweep.rounds import rounds_of
 
 from .namespaces import network
 
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+
 JEPAFLOW = (sys.executable, "-P", "-m", "jepaflow")
 TINY = {
     "extends": "digits",
@@ -49,8 +51,6 @@ ray.main()
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """Two nodes that share the tests' folders. Ray counts a GPU on `north`, which need not have one."""
-    if not importlib.util.find_spec("ray"):
-        pytest.skip("Ray is not installed")
     # Ray's sockets need a short path.
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short,
@@ -76,6 +76,25 @@ def saved(folder, config, **overrides):
     path = folder / f"{secrets.token_hex(4)}.yaml"
     path.write_text(load_config(config, overrides).model_dump_json())
     return path
+
+
+def first_requests(folder):
+    """For a sound site, and for one that hangs in mid-round."""
+    config = load_config(TINY, {"federation.sites": 2, "inject": [{"fault": "hang", "site": 1}]})
+    run = RunFolder(folder / "run")
+    start = next(rounds_of(run, plan_run(config, prepare_data(config, folder / "cache"))))
+    return [site_request(run, [start], site).model_dump() for site in range(2)]
+
+
+def coordinating(host, config, usual_request, env):
+    script = Path(__file__).with_name("ray_coordinator.py")
+    process = host.start(sys.executable, "-P", script, config, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def ask(site, request=usual_request, deadline=None):
+        print(json.dumps({"site": site, "request": request, "deadline": deadline}), file=process.stdin, flush=True)
+        return json.loads(next(line for line in process.stdout if line.startswith("="))[1:])
+
+    return process, ask
 
 
 @pytest.mark.slow
@@ -110,10 +129,7 @@ def test_two_nodes_with_their_own_data_give_the_weights_of_local_workers(cluster
 @pytest.mark.slow
 def test_a_missing_node_a_killed_task_and_a_cut_cable_are_site_faults(cluster, tmp_path, eventually):
     head, north, address = cluster
-    config = load_config(TINY, {"federation.sites": 2, "inject": [{"fault": "hang", "site": 1}]})
-    folder = RunFolder(tmp_path / "run")
-    start = next(rounds_of(folder, plan_run(config, prepare_data(config, tmp_path / "cache"))))
-    sound, hanging = (site_request(folder, [start], site).model_dump() for site in range(2))
+    sound, hanging = first_requests(tmp_path)
     sites = {
         "north": {"node": "north"},
         "nowhere": {"node": "atlantis"},
@@ -123,15 +139,7 @@ def test_a_missing_node_a_killed_task_and_a_cut_cable_are_site_faults(cluster, t
     }
     sites = {name: site | {"source": "digits"} for name, site in sites.items()}
     placed = saved(tmp_path, TINY, runner={"kind": "ray", "address": address}, **{"federation.sites": sites})
-    script, pipes = (
-        Path(__file__).with_name("ray_coordinator.py"),
-        {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE},
-    )
-    coordinator = head.start(sys.executable, "-P", script, placed, env=ENVIRONMENT, **pipes)
-
-    def ask(site, request=sound, deadline=None):
-        print(json.dumps({"site": site, "request": request, "deadline": deadline}), file=coordinator.stdin, flush=True)
-        return json.loads(next(line for line in coordinator.stdout if line.startswith("="))[1:])
+    coordinator, ask = coordinating(head, placed, sound, ENVIRONMENT)
 
     def tasks(host, name):
         with contextlib.suppress(psutil.Error):
@@ -155,6 +163,24 @@ def test_a_missing_node_a_killed_task_and_a_cut_cable_are_site_faults(cluster, t
     assert (lost["reason"], "Ray did not start it in 3 s" in lost["evidence"]) == ("hang", True)
     coordinator.communicate(timeout=120)
     assert coordinator.returncode == 0
+
+
+@pytest.mark.slow
+def test_a_cluster_of_its_own_keeps_to_loopback_and_ends_with_a_killed_coordinator(tmp_path, eventually):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short, network(tmp_path) as add_host:
+        alone = add_host("alone")
+        config = saved(tmp_path, TINY, runner="ray")
+        _, ask = coordinating(alone, config, first_requests(tmp_path)[0], {"TMPDIR": short})
+        assert ask("site-0")["update"]
+        listening = [line.split()[3] for line in alone.run("ss", "-Hltn").stdout.splitlines()]
+        assert listening
+        assert [address for address in listening if "127.0.0.1" not in address] == []
+        assert alone.tries_to_leave() == 0
+        assert [path.name for path in alone.home.iterdir()] == [".jepaflow"]
+
+        running = [each for each in alone.processes() if each.name() != "bash"]
+        next(each for each in running if each.cmdline()[-1] == str(config)).kill()
+        eventually(lambda: not psutil.wait_procs(running, timeout=0)[1])
 
 
 @pytest.mark.parametrize("address", ["head", "ray://head:10001", "head:port", ":6379", "head:6379/x", "[::1"])
