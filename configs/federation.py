@@ -22,6 +22,10 @@ def _public_key(text: str) -> str:
 PublicKey = Annotated[str, AfterValidator(_public_key)]
 
 
+def at_least(share: float, sites: int) -> int:
+    return math.ceil(round(share * sites, 9))  # 0.07 × 100 is a hair over 7
+
+
 class ScreeningConfig(Section):
     enabled: bool = Field(True, description="Judge updates, and undo harmful rounds. Unreadable ones never count.")
     reference_samples: int = Field(256, ge=0, description="Training samples that the coordinator tries updates on.")
@@ -78,7 +82,7 @@ class FederationConfig(Section):
 
     def drawn(self, sites: int) -> int:
         """How many of so many sites train in each round."""
-        return max(1, math.ceil(round(self.fraction * sites, 9)))
+        return max(1, at_least(self.fraction, sites))
 
     @property
     def fewest_updates(self) -> int:

@@ -1,9 +1,9 @@
 """Asking many sites at once for anything but a round."""
 
-import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+from jepaflow.configs.federation import at_least
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.tasks.data.prepared import PreparedData
@@ -28,7 +28,7 @@ def quorum_for(config: Config, data: PreparedData) -> float:
 def answers(job: str, outcomes: Mapping[str, Reply | SiteFailure], quorum: float) -> list[Reply]:
     """The replies, in order, if they are at least the share `quorum` of the outcomes."""
     replies = [outcome for outcome in outcomes.values() if not isinstance(outcome, SiteFailure)]
-    if len(replies) < math.ceil(round(quorum * len(outcomes), 9)):
+    if len(replies) < at_least(quorum, len(outcomes)):
         raise TooFewAnswers(job, {site: why for site, why in outcomes.items() if isinstance(why, SiteFailure)})
     return replies
 

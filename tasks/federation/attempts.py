@@ -1,11 +1,10 @@
 """Asking sites for a round: who is asked, with what, and how often."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from jepaflow.configs.federation import FederationConfig
+from jepaflow.configs.federation import FederationConfig, at_least
 from jepaflow.configs.workspace import RunFolder
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.federation.journal import RoundRecord
@@ -18,7 +17,7 @@ LONGEST_REST = 15
 
 
 def quorum(config: FederationConfig, drawn: int) -> int:
-    return math.ceil(round(config.quorum * drawn, 9))
+    return at_least(config.quorum, drawn)
 
 
 def drawn_sites(run: Run, number: int) -> list[int]:

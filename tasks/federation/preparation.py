@@ -10,6 +10,7 @@ from jepaflow.configs.federation import FederationConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.workspace import Workspace
 from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.arrivals import StillArriving
 from jepaflow.tasks.data.at_site import PreparedSite, PrepareRequest
 from jepaflow.tasks.data.hashing import name_of
 from jepaflow.tasks.data.modality import modality_of
@@ -95,6 +96,8 @@ def _ask(placement: Placement, requests: Mapping[str, PrepareRequest]) -> dict[s
     try:
         return dict(zip(requests, ask_each(placement, "prepare", requests, PreparedSite), strict=True))
     except TooFewAnswers as error:
+        if all(failure.evidence.startswith(StillArriving.__name__) for failure in error.failures.values()):
+            raise StillArriving(f"Files are still being written at {listed(error.failures)}.") from None
         if all(failure.reason not in ("crash", "hang") for failure in error.failures.values()):
             raise InputError(f"{error}.") from None
         raise

@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import ValidationError
@@ -57,7 +57,7 @@ class _Open:
     answer: Future[Answer] | None
     beat_seconds: float = math.inf
     beats: int = 0
-    last_beat: float = field(default_factory=time.monotonic)
+    last_beat: float = -math.inf  # the first goes out at once: the order may have waited for a look
 
 
 class Server:

@@ -101,7 +101,7 @@ def study(tmp_path_factory, shared_data, eventually):
             checked = said(sites[0], "site", "check", env=s3.environment("north"))
 
             federation = CONFIG["federation"] | {"sites": keys}
-            config = CONFIG | {"federation": federation, "runner": {"store": STORE, "patience": 15}}
+            config = CONFIG | {"federation": federation, "runner": {"store": STORE, "patience": 25}}
             (coordinator.home / "study.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
             with (coordinator.home / "log").open("w") as log:
                 options = {"env": s3.environment(), "stdout": subprocess.PIPE, "stderr": log}

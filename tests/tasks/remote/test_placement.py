@@ -25,7 +25,7 @@ from jepaflow.tasks.remote.placement import RemoteSites
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.verification.audit import audit
 from jepaflow.tasks.verification.candidate import candidate_of
-from jepaflow.tasks.verification.duel import Duel
+from jepaflow.tasks.verification.contest import Contender, contest
 from jepaflow.tasks.verification.evaluation import evaluation_requests, merge_evaluation
 from jepaflow.tasks.verification.pool import Pool
 from jepaflow.tasks.verification.ridge_probes import ridge_probes
@@ -113,13 +113,14 @@ def test_the_probe_from_moments_is_a_ridge_regression_on_the_pooled_samples(loca
     assert probe.trained == pytest.approx(max((each.argmax(1) == labels[scored]).mean() for each in guesses), abs=0.04)
 
 
-def test_a_model_neither_beats_itself_nor_differs_from_itself(served):
+def test_a_champion_with_a_smaller_hold_out_is_met_on_that_one(served):
     folder, run, placement = served
-    side = last_model(folder, run), run.data
-    duel = Duel(side, side, None, str(folder.scratch), 1, placement)
-    gain = duel.gain()
-    assert (gain.gain, gain.samples > 100, "ridge" in gain.metric) == (0, True, True)
-    assert duel.cka() == pytest.approx(1)
+    model, rule = last_model(folder, run), run.data.holdout_rule
+    ours, theirs = (Contender(model, each, None, {}) for each in (rule, rule.model_copy(update={"share": 0.2})))
+    result = contest(ours, theirs, run.data, str(folder.scratch), 1, placement)
+    assert (result.won, result.gain.gain, "ridge" in result.gain.metric) == (False, 0, True)
+    assert result.gain.samples == pytest.approx(0.2 * 600, abs=25)
+    assert result.cka == pytest.approx(1)
 
 
 @contextlib.contextmanager
