@@ -75,7 +75,7 @@ def learn(live: LiveRun) -> Results:
     baselines = measure_baselines.submit(folder, over)  # they need no trained weights, and fill the rounds' pauses
     try:
         first, last = train_rounds(live, start)
-        probed = probe.submit(folder, workers, baselines)
+        probed = probe.submit(folder, workers, baselines)  # type: ignore[call-overload]
         trained, untrained = evaluate(live, last, final=True), evaluate(live, first, final=True)
         probing, neighbours = probed.result()
     finally:

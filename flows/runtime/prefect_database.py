@@ -21,7 +21,7 @@ from jepaflow.configs.files import write_atomically
 
 def create_database(path: Path) -> None:
     scripts = ScriptDirectory.from_config(alembic_config())
-    scripts.version_locations = [AioSqliteORMConfiguration().versions_dir]
+    scripts.version_locations = [str(AioSqliteORMConfiguration().versions_dir)]
     with contextlib.closing(sqlite3.connect(":memory:")) as memory, warnings.catch_warnings(action="ignore"):
         with sqlalchemy.create_engine("sqlite://", creator=lambda: memory).connect() as connection:
             options = {"target_metadata": Base.metadata, "transaction_per_migration": True}

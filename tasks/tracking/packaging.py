@@ -47,7 +47,7 @@ def check_load_back(folder: Path, live: StoredModel, samples: torch.Tensor) -> N
         warnings.simplefilter("ignore")
         served = mlflow.pyfunc.load_model(str(folder))
     rebuilt, (first, *others) = StoredModel.read(folder / CONTENTS), live.card.embeddings
-    choices = [(first, head.target) for head in live.heads] or [(first, None)]
+    choices: list[tuple[str, str | None]] = [(first, head.target) for head in live.heads] or [(first, None)]
     for signal, target in (*choices, *((other, None) for other in others)):
         embedder, head = live.embedder(signal), live.head(target) if target else None
         x = samples[:, [live.card.spec.channels.index(channel) for channel in embedder.channels]].numpy()

@@ -60,7 +60,7 @@ def encode(embedder: Embedder, head: Head | None, blueprint: Blueprint) -> bytes
             program, input_names=[INPUT], output_names=names, opset_version=OPSET, verbose=False
         )
     assert converted
-    converted.rename_axes({converted.model.graph.inputs[0].shape[0]: "batch"})  # type: ignore[index]
+    converted.rename_axes({converted.model.graph.inputs[0].shape[0]: "batch"})  # type: ignore[index, dict-item]
     model = converted.model_proto
     for part in (model.graph, *model.graph.node):
         del part.metadata_props[:]  # stack traces, with this machine's paths
@@ -78,8 +78,8 @@ def decode(content: bytes, _: Config) -> Callable[[np.ndarray], Outputs]:
 
 def _add_label(graph: onnx.GraphProto, classes: tuple[str, ...]) -> None:
     """torch has no strings, so the class's name is looked up here."""
-    text = onnx.TensorProto.STRING
-    graph.initializer.append(onnx.helper.make_tensor("classes", text, [len(classes)], [*map(str.encode, classes)]))
+    text, encoded = onnx.TensorProto.STRING, [name.encode() for name in classes]
+    graph.initializer.append(onnx.helper.make_tensor("classes", text, [len(classes)], encoded))  # type: ignore[arg-type]
     graph.node.append(onnx.helper.make_node("ArgMax", ["probabilities"], ["class_index"], axis=1, keepdims=0))
     graph.node.append(onnx.helper.make_node("Gather", ["classes", "class_index"], ["label"]))
     graph.output.insert(1, onnx.helper.make_tensor_value_info("label", text, ["batch"]))
