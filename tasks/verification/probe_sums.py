@@ -30,7 +30,8 @@ class ScoreRequest(EvaluationRequest):
 
 def probe_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> Sums:
     """Moments of [embedding, label columns] over the labelled samples that are not held out."""
-    pool, sums = _labelled(request, held_out=False), {}
+    pool = _labelled(request, held_out=False)
+    sums: Tensors = {}
     labels = [_labels(pool, target) for target in request.targets]
     crowded = in_a_crowd(np.stack([*map(label_traits, request.targets, labels)], 1), request.site.fewest)
     for form, embeddings in _embeddings(request, pool, heartbeat):
@@ -43,7 +44,8 @@ def probe_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> Sum
 
 def score_site(request: ScoreRequest, heartbeat: Callable[[], None]) -> Sums:
     """Accuracy or absolute error by group, and for classes the log loss at each sharpness."""
-    pool, readouts, sums = _labelled(request, held_out=True), Store(request.scratch).get(request.readouts).tensors, {}
+    pool, readouts = _labelled(request, held_out=True), Store(request.scratch).get(request.readouts).tensors
+    sums: Tensors = {}
     groups = pool.column(lambda samples: samples.groups)
     for form, embeddings in _embeddings(request, pool, heartbeat):
         for place, target in enumerate(request.targets):
