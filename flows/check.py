@@ -45,9 +45,9 @@ def check(
     pairs = plan(options)
     with placement_for(Config()) as workers:
         workers.limit(usable_cores())
-        prepared = prepare_workloads(quote(pairs)) if data else {}
+        prepared = prepare_workloads(quote(pairs)) if data else {}  # type: ignore[call-overload]
         cells = [
-            examine.submit(
+            examine.submit(  # type: ignore[call-overload]
                 f"{pair.optimizer} on {pair.workload}", quote(pair), quote(prepared.get(pair.workload)), workers
             )
             for pair in pairs

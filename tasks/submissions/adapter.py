@@ -68,7 +68,7 @@ class Submitted(Optimizer):
 
     def __init__(self, objective: Objective, config: Config, course: Course) -> None:
         self._model, self._course = Trainable(objective), course
-        self._weights = [weight for weight in self._model.parameters() if weight.requires_grad]
+        self._weights: list[Tensor] = [weight for weight in self._model.parameters() if weight.requires_grad]
         super().__init__(objective, _StandIn(self._weights, {"lr": None}), None)
         self._submission = Submission(config.train.optimizer, self._weights[0].device)
         if type(objective).backward is not Objective.backward:

@@ -129,7 +129,7 @@ def _algoperf(device: torch.device) -> dict[str, ModuleType]:
         """No DDP, rank 0, the device, and one of it: ranks share a batch without the submission's help."""
         return False, 0, device, 1
 
-    modules = {}
+    modules: dict[str, ModuleType] = {}
     for name in PACKAGES:
         package, pytorch_utils = _package(name), ModuleType(f"{name}.pytorch_utils")
         vars(pytorch_utils).update(pytorch_setup=pytorch_setup)
