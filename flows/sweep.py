@@ -42,11 +42,12 @@ def sweep(
     points = sweep_points(base, grid or (), search_space, trials, seeds)
     # No run's folder tells gc what data the trials need.
     with locked(workspace.lock("cache"), shared=True), placement_for(with_one_thread(base)) as placement:
-        plan = plan_trials(base, quote(points), seeds, beginnings(workspace.cache))  # type: ignore[call-overload]
+        plan = plan_trials(base, quote(points), seeds, beginnings(workspace.cache))
         with held(plan, placement, fresh) as mirror:
             results = results_of(plan, placement, mirror)
             summary = compare(quote(plan), quote(results), mirror.run_id, quote(mirror.children))  # type: ignore[call-overload]
             mirror.close(summary)
-    show_summary(summary.verdict(), *summary.table(), mlflow_link(summary.mlflow_run_id))
+    columns, rows = summary.table()
+    show_summary(summary.verdict(), columns, rows, mlflow_link(summary.mlflow_run_id))
     ending = Completed if summary.status == "finished" else Failed
     return ending(name=summary.status.capitalize(), message=summary.verdict(), data=summary)

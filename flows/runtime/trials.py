@@ -59,7 +59,7 @@ def results_of(plan: Plan, placement: Placement, mirror: SweepMirror) -> dict[st
     while waiting or at_work:
         while waiting and at_work < seats:
             planned, at_work = waiting.popleft(), at_work + 1
-            named = train_trial.with_options(task_run_name=lambda name=planned.name: name)
+            named = train_trial.with_options(task_run_name=planned.name.replace("{", "{{").replace("}", "}}"))
             named.submit(quote(plan), quote(planned), placement).add_done_callback(ended.put)  # type: ignore[call-overload]
         mirror.keep_up(results)  # while the trials train
         (planned, result), at_work = ended.get().result(), at_work - 1

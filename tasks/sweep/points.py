@@ -40,10 +40,11 @@ def sweep_points(base: Config, grid: Sequence[str], space: str | None, trials: i
             raise InputError(f"{flag}: {count} is out of range. Give 1 to {MOST_TRIALS:,}.")
     if trials and not space:
         raise InputError("--trials: counts the points of a search space. Give --search-space FILE too.")
-    axes, samples = parse_grid(grid), [{}]
+    axes = parse_grid(grid)
+    samples: list[dict[str, Any]] = [{}]
     if space:
-        found = read_search_space(Path(space).expanduser())
-        samples = found.points(trials or len(found.listed) or DEFAULT_SAMPLES)
+        searched = read_search_space(Path(space).expanduser())
+        samples = searched.points(trials or len(searched.listed) or DEFAULT_SAMPLES)
     if (total := math.prod(map(len, axes.values())) * len(samples) * seeds) > MOST_TRIALS:
         raise InputError(f"The sweep has {total:,} trials, and at most {MOST_TRIALS:,} are allowed. Narrow it.")
 

@@ -77,9 +77,9 @@ def ranked(standings: Sequence[Standing], higher_is_better: bool) -> list[Standi
     """A point that lost a seed comes after every one that did not. Of equals, the first to the target in steps."""
 
     def order(standing: Standing) -> tuple[bool, float, float]:
-        score = standing.validation and standing.validation.mean * (-1 if higher_is_better else 1)
+        score = standing.validation.mean * (-1 if higher_is_better else 1) if standing.validation else math.inf
         steps = standing.steps_to_target
-        return not standing.sound, math.inf if score is None else score, math.inf if steps is None else steps
+        return not standing.sound, score, math.inf if steps is None else steps
 
     return sorted(standings, key=order)
 

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from jepaflow.configs.files import write_atomically
 from jepaflow.configs.outages import patiently
@@ -28,7 +29,7 @@ class SweepMirror:
         self.children: dict[str, str] = {}
         self.run_id = self._earlier_run() or self._new_run()
         self._client.update_run(self.run_id, status="RUNNING")
-        for key, value in (links | {"status": "running"}).items():
+        for key, value in {**links, "status": "running"}.items():
             self._client.set_tag(self.run_id, key, value)
 
     def keep_up(self, results: Mapping[str, TrialResult]) -> None:
@@ -73,7 +74,7 @@ class SweepMirror:
             if not run_id or self._client.get_run(run_id).info.lifecycle_stage != "active":
                 return None
             kept, token = {planned.key for planned in self._plan.trials if planned.path.exists()}, None
-            children = []
+            children: list[Any] = []
             while True:
                 page = self._client.search_runs(
                     [self._experiment], f"tags.`{PARENT_TAG}` = '{run_id}'", page_token=token
