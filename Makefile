@@ -5,7 +5,7 @@ TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 PYTEST_FLAGS ?= -q -n 2 --dist loadfile
 
-.PHONY: demo test test-slow install lint types docs bench
+.PHONY: demo test test-slow test-long install lint types docs bench
 
 demo: install
 	$(BIN)/jepaflow run
@@ -14,7 +14,10 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) -m "not slow"
 
 test-slow: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) -m "slow and not long"
+
+test-long: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS) -m long
 
 install: $(VENV)/installed
 

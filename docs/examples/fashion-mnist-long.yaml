@@ -1,4 +1,5 @@
-# The best Fashion-MNIST encoder that two CPU cores train in ten minutes.
+# Fashion-MNIST at four sites, for what two CPU cores do in ten minutes.
 extends: fashion-mnist
-train: {steps: 16000}
-federation: {rounds: 80}
+model: {width: 128}
+train: {steps: 16000, lr: 6.0e-3}
+federation: {rounds: 40}

@@ -154,6 +154,7 @@ def test_a_collapsing_run_stops_early_and_registers_nothing(workspace, small, pr
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_without_labels_a_better_model_takes_the_alias_and_a_worse_one_does_not(workspace, small):
     def run(steps):
         return jepaflow.run(small("unlabelled", data={"labels": "none"}, train={"steps": steps}))

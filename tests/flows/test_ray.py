@@ -166,6 +166,7 @@ def test_a_missing_node_a_killed_task_and_a_cut_cable_are_site_faults(cluster, t
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_cluster_of_its_own_keeps_to_loopback_and_ends_with_a_killed_coordinator(tmp_path, eventually):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short, network(tmp_path) as add_host:
         alone = add_host("alone")

@@ -27,7 +27,7 @@ from jepaflow.tasks.sweep.rounds import rounds_of
 from .namespaces import network
 from .servers import S3Server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 JEPAFLOW = (sys.executable, "-P", "-m", "jepaflow")
 SITES = ("north", "south", "east")

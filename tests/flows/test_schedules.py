@@ -24,7 +24,7 @@ from jepaflow.configs.workspace import Workspace
 from jepaflow.tasks.tracking.client import mlflow_client
 from jepaflow.tasks.tracking.summary import Summary
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 JEPAFLOW = [sys.executable, "-P", "-m", "jepaflow"]
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "prefect.yaml"
 FIRST_FILES, ALL_FILES = 1400, 1797

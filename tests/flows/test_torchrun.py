@@ -12,7 +12,7 @@ from jepaflow.tasks.federation.run import load_run
 
 from .namespaces import network
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def test_two_nodes_train_one_run_that_only_rank_0_logs_and_that_outlives_a_sites_crash(small, tmp_path):
