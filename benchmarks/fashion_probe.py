@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 FOLDER = Path("/usr/share/datasets/fashion-mnist")
 LABELS = 10_000
@@ -37,7 +38,8 @@ def probe_accuracies(embed: Callable[[np.ndarray], np.ndarray]) -> tuple[float, 
     train, test = scaler.transform(train), scaler.transform(test)
 
     def accuracy(rows: np.ndarray) -> float:
-        with warnings.catch_warnings():
+        # NumPy's, SciPy's and OpenMP's threads would spin against each other.
+        with threadpool_limits(1), warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             probe = LogisticRegression(C=INVERSE_PENALTY, max_iter=200).fit(train[rows], labels[rows])
         return 100 * float(probe.score(test, truth))
