@@ -98,6 +98,7 @@ def coordinating(host, config, usual_request, env):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_nodes_with_their_own_data_give_the_weights_of_local_workers(cluster, tmp_path):
     head, north, address = cluster
     digits, sites = load_digits(), {"north": {"node": "north-wing"}, "south": {"node": head.address}}
@@ -127,6 +128,7 @@ def test_two_nodes_with_their_own_data_give_the_weights_of_local_workers(cluster
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_missing_node_a_killed_task_and_a_cut_cable_are_site_faults(cluster, tmp_path, eventually):
     head, north, address = cluster
     sound, hanging = first_requests(tmp_path)

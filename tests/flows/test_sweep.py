@@ -12,7 +12,7 @@ from jepaflow.configs.loading import load_config
 from jepaflow.flows.runtime.runners import placement_for
 from jepaflow.tasks.tracking.client import mlflow_client
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 TINY = {
     "data": {"source": "digits", "image_size": 8, "holdout": 0.3},
