@@ -7,11 +7,13 @@ from bench.stored_run import accuracies_of
 from jepaflow.configs.loading import load_config
 
 SEEDS = (0,)
+# As many images as the peer sees: 192,000.
+SHAPE = ("train.steps=3000", "train.lr=6e-3", "federation.rounds=25")
 
 
 def one_seed(seed: int) -> dict:
-    together = load_config("fashion-mnist", [f"seed={seed}"])
-    single = load_config(together, ["federation.sites=1", "federation.server_optimizer=sgd", "train.lr=6e-3"])
+    together = load_config("fashion-mnist", [f"seed={seed}", *SHAPE])
+    single = load_config(together, ["federation.sites=1"])
     with empty_workspace():
         federated, central = train_in_process(together), train_in_process(single)
         data = federated.run.data

@@ -51,7 +51,7 @@ def ijepa() -> dict:
 
 
 def eurosat() -> dict:
-    with whole_run("images", "--data", str(EUROSAT), *settings("views.turns=true")) as (figures, _):
+    with whole_run(str(EXAMPLES / "eurosat.yaml"), "--data", str(EUROSAT)) as (figures, _):
         return figures
 
 

@@ -2,4 +2,4 @@
 extends: ijepa
 views: {gamma: 1.0, brightness: 0.5}
 model: {stem: conv, patch: 8, width: 96, depth: 1, pooling: flatten, pred_depth: 1, pred_width: 48, ema: [0.95, 0.99]}
-train: {steps: 4000, optimizer: muon, lr: 4.0e-3}
+train: {steps: 10000, optimizer: muon, lr: 4.0e-3}
