@@ -52,15 +52,19 @@ def gradient_heat_map(trace: Trace, findings: Sequence[Finding]) -> Figure:
 def onset_curves(trace: Trace, findings: Sequence[Finding]) -> Figure:
     shots, steps = trace.snapshots, [shot.step for shot in trace.snapshots]
     features = [(shot.step, shot.representation) for shot in shots if shot.representation]
-    panels = {
+    panels: dict[str, Sequence[tuple[int, float | None]]] = {
         "Loss": [(point.step, point.loss) for point in trace.points],
         "Learning rate in force": [(point.step, point.lr) for point in trace.points],
         "Update ÷ weight, typical layer": list(zip(steps, map(stride, shots), strict=True)),
         "Dead units, worst layer": [(shot.step, deadest(shot)[1]) for shot in shots],
         "Spread of the features": [(step, batch.spread) for step, batch in features],
         "Effective rank": [(step, batch.effective_rank) for step, batch in features],
+        "Variance of the targets": [(step, batch.target_variance) for step, batch in features],
+        "Cosine of prediction and target": [(step, batch.cosine) for step, batch in features],
     }
-    curves = {title: [(x, y) for x, y in curve if abs(y) < LARGEST] for title, curve in panels.items()}
+    curves = {
+        title: [(x, y) for x, y in curve if y is not None and abs(y) < LARGEST] for title, curve in panels.items()
+    }
     curves = {title: curve for title, curve in curves.items() if curve or title == "Loss"}
     rows = math.ceil(len(curves) / 2)
     figure = Figure((8, 2.1 * rows), layout="constrained")
@@ -72,6 +76,8 @@ def onset_curves(trace: Trace, findings: Sequence[Finding]) -> Figure:
         axes.tick_params(labelsize=8)
         if values and min(values) > SMALLEST and max(values) > 30 * min(values):
             axes.set_yscale("log")
+        elif not any(values):
+            axes.set_ylim(-0.05, 1)
         if index >= len(curves) - 2:
             axes.set_xlabel("step")
         _mark(axes, _onsets(findings), named=index == 0)

@@ -40,13 +40,13 @@ def curve_figures(folder: RunFolder, names: Sequence[str], history: Sequence[Rou
                 axes.plot(*zip(*rejected, strict=True), "x", color=colour)
         # Round 0 would set the scale of a training curve: an untrained loss can be ten times the rest.
         shown = [each for each in evaluations if held_out in each.metrics and (each.round or metric is None)]
-        if shown:
+        if any(each.round for each in shown):
             values = [each.metrics[str(held_out)] for each in shown]
             (line,) = axes.plot([each.round for each in shown], values, "ko--", markersize=4, linewidth=1)
             legend.append((line, "held out"))
         if axes.lines:
             axes.set(title=title, xlabel="round")
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             if not figures and legend:
                 _add_legend(figure, legend)
             figures.append(figure)

@@ -83,7 +83,7 @@ def contest(
         return _not_comparable("it was trained on all that this run holds out")
     won = gain_check(gain).result == "pass"
     verdict = "It beats the champion" if won else "It does not clearly beat the champion, which stays"
-    reason = f"{verdict}. {gain.metric}: {gain.ours:.3f} against {gain.theirs:.3f}."
+    reason = f"{verdict}. {gain.in_words()}."
     if not won and (news := _only_ours(ours, theirs)):
         reason += f" Only this version predicts {listed(news)}: `jepaflow promote` makes it the champion."
     return Contest(won=won, reason=reason, gain=gain, cka=similarity)

@@ -91,7 +91,7 @@ def measurable(gain: Gain) -> bool:
 def gain_check(gain: Gain, name: str = "gain_over_untrained", rival: str = "untrained") -> Check:
     least = LEAST_ERROR_REMOVED * (1 - gain.theirs if gain.higher_is_better else gain.theirs)
     low, high = gain.interval
-    found = f"{gain.metric}: {gain.ours:.3f} against {gain.theirs:.3f} {rival} (gain {low:+.3f} to {high:+.3f}, 95%)."
+    found = f"{gain.in_words()} {rival} (gain {low:+.3f} to {high:+.3f}, 95%)."
     result: Result
     if not measurable(gain):
         result = "inconclusive"
@@ -134,7 +134,7 @@ def _moved(encoder: nn.Module, start: nn.Module) -> Check:
     pairs = [(now, then) for now, then in zip(encoder.parameters(), start.parameters(), strict=True) if now.ndim > 1]
     cosines = [torch.cosine_similarity(now.flatten().double(), then.flatten().double(), 0) for now, then in pairs]
     turn = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / len(cosines)
-    reason = f"The encoder's own weights turned by {turn:.2g} radians in training, and must by {LEAST_TURN}."
+    reason = f"The encoder's own weights turned by {turn:.2g} radians in training, and must reach {LEAST_TURN}."
     result: Result = "pass" if turn >= LEAST_TURN else "fail"
     return Check(name="encoder_moved", result=result, value=turn, threshold=LEAST_TURN, reason=reason)
 

@@ -90,6 +90,9 @@ class Gain(Value):
     samples: int
     groups: int
 
+    def in_words(self) -> str:
+        return f"By {self.metric}: {self.ours:.3f} against {self.theirs:.3f}"
+
 
 def paired_gain(metric: str, higher_is_better: bool, ours: Scores, theirs: Scores) -> Gain:
     ours, theirs = ours.only(theirs.groups), theirs.only(ours.groups)

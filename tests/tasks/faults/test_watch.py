@@ -160,3 +160,19 @@ def test_misuse_is_refused_with_the_reason(idle):
         idle.check_split(np.ones((3, 2)), np.ones((3, 4)))
     with pytest.raises(jepaflow.InputError, match="val_groups"):
         idle.check_split(np.ones((3, 2)), np.ones((3, 2)), [1, 2, 3])
+
+
+def test_figures_show_the_targets_only_where_there_are_some(fit, mlp, digits):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with jepaflow.watch(model, optimizer) as watch:
+        features = model(digits.x[:32])
+        features.square().mean().backward()
+        optimizer.step()
+        watch.step(0.0, features=features, prediction=features, target=features)
+    panels = {axes.get_title(): axes for axes in onset_curves(watch.trace, []).axes}
+    assert panels["Cosine of prediction and target"].lines[0].get_ydata() == pytest.approx([1])
+    assert "Variance of the targets" in panels
+    assert "Variance of the targets" not in [
+        axes.get_title() for axes in onset_curves(fit(mlp(), steps=3).trace, []).axes
+    ]
