@@ -68,7 +68,7 @@ def rows(results: dict) -> Iterator[Row]:
     rivals = f"central {pair(run['central'] for run in runs)}, best site alone {best_alone}"
     yield "four sites together, on as many images", pair(run["federated"] for run in runs), rivals
     resnet = f", `timm/resnet18.a1_in1k` frozen {results['resnet']['linear']:.1%}"
-    yield probe_row("EuroSAT, held out", [results["eurosat"]], "linear", resnet)
+    yield probe_row("`eurosat.yaml`, held out", [results["eurosat"]], "linear", resnet)
 
 
 def rewrite_table(page: Path, results: dict) -> None:
