@@ -22,7 +22,7 @@ SITE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
 
 def _site_name(name: str) -> str:
     if not re.fullmatch(SITE_NAME, name):
-        raise ValueError("a site's name is up to 63 letters, digits, - and _")
+        raise ValueError("a site's name is up to 63 ASCII letters, digits, - and _")
     return name
 
 

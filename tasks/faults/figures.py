@@ -1,7 +1,7 @@
 """A trace as pictures, with each finding's onset marked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from matplotlib import colormaps
@@ -18,6 +18,12 @@ MOST_NAMED_LAYERS, LONGEST_NAME = 40, 36
 ONSET = "crimson"
 # A log scale overflows beyond these.
 SMALLEST, LARGEST = 1e-30, 1e30
+
+
+def needs_log_scale(values: Iterable[float]) -> bool:
+    """Whether the largest would flatten the rest, and a log scale can hold them all."""
+    finite = [value for value in values if math.isfinite(value)]
+    return bool(finite) and min(finite) > SMALLEST and 30 * min(finite) < max(finite) < LARGEST
 
 
 def gradient_heat_map(trace: Trace, findings: Sequence[Finding]) -> Figure:
@@ -74,7 +80,7 @@ def onset_curves(trace: Trace, findings: Sequence[Finding]) -> Figure:
         axes.plot([x for x, _ in curve], values, linewidth=1, marker="." if len(curve) < 100 else "")
         axes.set_title(title, fontsize=10)
         axes.tick_params(labelsize=8)
-        if values and min(values) > SMALLEST and max(values) > 30 * min(values):
+        if needs_log_scale(values):
             axes.set_yscale("log")
         elif not any(values):
             axes.set_ylim(-0.05, 1)

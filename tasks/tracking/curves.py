@@ -7,6 +7,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from jepaflow.configs.workspace import RunFolder
+from jepaflow.tasks.faults.figures import needs_log_scale
 from jepaflow.tasks.federation.journal import RoundRecord
 from jepaflow.tasks.verification.evaluation import RoundEvaluation
 
@@ -46,6 +47,8 @@ def curve_figures(folder: RunFolder, names: Sequence[str], history: Sequence[Rou
             legend.append((line, "held out"))
         if axes.lines:
             axes.set(title=title, xlabel="round")
+            if metric == "loss" and needs_log_scale(axes.dataLim.intervaly):
+                axes.set_yscale("log")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             if not figures and legend:
                 _add_legend(figure, legend)
