@@ -135,7 +135,11 @@ def test_a_coordinator_without_data_registers_a_champion(study):
     (probe,) = summary["probes"]
     assert (probe["target"], probe["kind"], probe["raw"]) == ("HR", "ridge", None)
     assert probe["trained"] < probe["untrained"] and probe["n"] > 400
-    assert summary["spectral"]["rankme"] > 5 and summary["recoverability"]["HR"]["energy_ratio"] > 0.5
+    assert summary["spectral"]["rankme"] > 5
+    # Cross-fitted on nine patients, the ratio's interval is all of [0, 1]: only the pooling and the fit can be held to.
+    recovered = summary["recoverability"]["HR"]
+    assert recovered["samples"] == probe["n"]
+    assert max(0.9, recovered["energy_ratio"]) < recovered["in_sample"]
     assert study.checked["labels"][0]["name"] == "HR" and study.checked["warnings"] == []
 
 
