@@ -24,8 +24,7 @@ from jepaflow.configs.federation import FederationConfig
 from jepaflow.tasks.federation.aggregators.mixing import mixed
 from jepaflow.tasks.federation.aggregators.multi_krum import best_first
 from jepaflow.tasks.federation.aggregators.registry import aggregate
-from jepaflow.tasks.federation.aggregators.stack import stacked
-from jepaflow.tasks.federation.aggregators.updates import Updates
+from jepaflow.tasks.federation.aggregators.updates import Updates, stacked
 
 TOLERANCE = 1e-9  # everything is float64, so only the order of the sums differs
 SAME_F = "multi_krum, ByzFL's variant"

@@ -13,11 +13,11 @@ from study import Row, described, probe, saved
 
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.model import ViewsConfig
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.federation.rehearsal import SITE_FAULTS
+from jepaflow.tasks.federation.injection import SITE_FAULTS
 
 SITES, HONEST = 8, 6
 ROUNDS, STEPS_A_ROUND = 16, 20

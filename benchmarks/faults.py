@@ -15,20 +15,20 @@ from pathlib import Path
 import torch
 
 from jepaflow.configs.loading import load_config
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.drill.case import HEALTHY, Pair
-from jepaflow.tasks.drill.plan import plan
-from jepaflow.tasks.drill.score import cured, score
-from jepaflow.tasks.drill.trial import run_pair
-from jepaflow.tasks.drill.workloads import WORKLOADS
+from jepaflow.tasks.experiments.drill.case import HEALTHY, Pair
+from jepaflow.tasks.experiments.drill.plan import plan
+from jepaflow.tasks.experiments.drill.score import cured, score
+from jepaflow.tasks.experiments.drill.trial import run_pair
+from jepaflow.tasks.experiments.drill.workloads import WORKLOADS
 from jepaflow.tasks.faults.watch import watch
+from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training, train
-from jepaflow.tasks.training.optimizers import build_optimizer
-from jepaflow.tasks.training.order import SampleOrder
+from jepaflow.tasks.training.optimizers.base import build_optimizer
 from jepaflow.tasks.training.recorded import train_recorded
 from jepaflow.tasks.training.schedule import learning_rate
 

@@ -8,15 +8,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import RunFolder, Workspace
-from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.configs.support.workspace import RunFolder, Workspace
+from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.experiments.sweep.rounds import objective_after, rounds_of
 from jepaflow.tasks.federation.attempts import DOWN, ask_site
-from jepaflow.tasks.federation.journal import RoundRecord
-from jepaflow.tasks.federation.run import Run, plan_run
-from jepaflow.tasks.sweep.rounds import AskSites, in_turn, objective_after, rounds_of
+from jepaflow.tasks.federation.loop import TrainSites, train_in_turn
+from jepaflow.tasks.federation.planning import plan_run
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.journal import RoundRecord
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,11 @@ class Trained:
 
 
 @contextmanager
-def _sites(run: Run) -> Iterator[AskSites]:
+def _sites(run: Run) -> Iterator[TrainSites]:
     if not any(injection.fault in DOWN for injection in run.config.inject):
-        yield in_turn
+        yield train_in_turn
         return
-    with ThreadPoolExecutor(run.sites_a_round) as threads, placement_for(run.config) as workers:
+    with ThreadPoolExecutor(run.sites_a_round) as threads, executor_for(run.config) as workers:
         workers.limit(run.workers)
         yield functools.partial(threads.map, lambda request: ask_site(workers, request, run.config.federation))
 

@@ -12,7 +12,7 @@ from study import Row, described, saved
 
 from jepaflow.configs.loading import load_config
 from jepaflow.tasks.federation.attempts import site_request
-from jepaflow.tasks.federation.screening import screen
+from jepaflow.tasks.federation.screening.screen import screen
 from jepaflow.tasks.federation.site import train_locally
 
 # Not the seeds that screening's thresholds were set on.

@@ -14,9 +14,9 @@ import psutil
 from commands import JEPAFLOW, empty_workspace, settings
 
 import jepaflow
-from jepaflow.configs.workspace import RunFolder, Workspace, turn_telemetry_off
-from jepaflow.flows.runtime.prefect_server import prefect_server
-from jepaflow.tasks.federation.journal import read_journal
+from jepaflow.configs.support.workspace import RunFolder, Workspace, turn_telemetry_off
+from jepaflow.flows.runtime.servers.prefect_server import prefect_server
+from jepaflow.tasks.run.journal import read_journal
 from jepaflow.tasks.tracking.client import mlflow_client
 
 ROUNDS = 8

@@ -12,12 +12,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from jepaflow.configs.loading import load_config
+from jepaflow.configs.loading import load_config, load_workload
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workload_files import load_workload
-from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.flows.runtime.session import outcome, prefect_session
-from jepaflow.tasks.sweep.summary import SweepSummary
+from jepaflow.tasks.experiments.sweep.summary import SweepSummary
 
 BIDMC = Path(__file__).parents[1] / "docs" / "examples" / "bidmc.yaml"
 WORKLOADS = ("lejepa", "cross_lejepa", "mnist")
@@ -87,6 +86,6 @@ def leaderboard(name: str) -> None:
 
 
 if __name__ == "__main__":
-    with placement_for(Config()), prefect_session():
+    with executor_for(Config()), prefect_session():
         for each in sys.argv[1:] or WORKLOADS:
             leaderboard(each)

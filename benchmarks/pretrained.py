@@ -13,21 +13,21 @@ from pathlib import Path
 from jepaflow.configs.loading import load_config
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.tracking.origin import origin_of, start_of
-from jepaflow.tasks.verification.probes import labelled_pool
+from jepaflow.tasks.evaluation.probes import labelled_pool
+from jepaflow.tasks.registry.initial_weights import initial_weights, resolve_init
 
 RESNET = "timm/resnet18.a1_in1k"
 
 
 def frozen_accuracy(images: Path, side: int | str = "auto", name: str = RESNET) -> dict[str, float]:
     """By kind of probe. A sample's side of the split is decided before it is resized, so it is the run's."""
-    origin = origin_of(
+    origin = resolve_init(
         load_config("images", {"data.source": images, "data.image_size": side, "model.init": f"hf:{name}"})
     )
     with tempfile.TemporaryDirectory() as cache:
         data = prepare_data(origin.config, Path(cache), spec=origin.spec)
         objective = build_objective(origin.config, data.spec).eval()
-        objective.load_state_dict(start_of(origin, data).weights)
+        objective.load_state_dict(initial_weights(origin, data).weights)
         pool, (protocol, *_) = labelled_pool(data, origin.config.verification)
         measured = protocol.measure(pool.embed(objective.embedder()))
     sizes = {"side": data.spec.size[0], "held_out": measured["linear"].scores.samples}

@@ -25,15 +25,14 @@ from sklearn.preprocessing import StandardScaler
 
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.base import Objective
+from jepaflow.tasks.data.cache.selections import Samples, read_selection, write_selection
 from jepaflow.tasks.data.partition import assign_sites
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData, SiteData
-from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.data.selections import read_selection, write_selection
-from jepaflow.tasks.verification.candidate import Candidate
-from jepaflow.tasks.verification.scores import Scores, paired_gain
+from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.evaluation.scores import Scores, paired_gain
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "docs" / "examples"
 ON_ONE_CORE = {"train.threads": 1, "train.device": "cpu"}
@@ -103,7 +102,7 @@ def train_with_twins(config: Config, data: PreparedData) -> tuple[list[Objective
     if trained.history[-1].outcome == "stopped":
         raise SystemExit(f"The run in {trained.folder.path} stopped early.")
     twin = Candidate(config=config, spec=data.spec, device="cpu", store="", weights=None)
-    calibrated = twin.calibrated_twin([Samples(site.train) for site in data.sites])
+    calibrated = twin.calibrated_untrained([Samples(site.train) for site in data.sites])
     return [trained.objective, twin.load(), calibrated or twin.load()], seconds
 
 

@@ -20,23 +20,23 @@ import torch
 from commands import empty_workspace
 
 from jepaflow.configs.loading import load_config
-from jepaflow.configs.workspace import RunFolder, Workspace
+from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.evaluation.evaluate import evaluation_requests
+from jepaflow.tasks.evaluation.site import evaluate_site
 from jepaflow.tasks.faults.diagnosis import diagnose_run
 from jepaflow.tasks.federation.attempts import site_request
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.messages import SiteReply
+from jepaflow.tasks.federation.findings import SiteTraces
+from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.federation.rounds import close_round, open_journal
-from jepaflow.tasks.federation.run import Run, load_run, plan_run, save_run
-from jepaflow.tasks.federation.screening import screen
+from jepaflow.tasks.federation.screening.screen import screen
 from jepaflow.tasks.federation.site import train_locally
-from jepaflow.tasks.federation.traces import SiteTraces
 from jepaflow.tasks.federation.update import Claim, pack
-from jepaflow.tasks.remote.bucket import Mailbox, shelf_store
+from jepaflow.tasks.remote.transport import SiteFolder, shared_store
+from jepaflow.tasks.run.description import Run, load_run, save_run
+from jepaflow.tasks.run.journal import SiteReply, read_journal
 from jepaflow.tasks.sharding.store import Store
-from jepaflow.tasks.verification.candidate import candidate_of
-from jepaflow.tasks.verification.evaluation import evaluation_requests
-from jepaflow.tasks.verification.site import evaluate_site
 
 # Images of 32 pixels keep ViT-L's one step short. Its weights are the same at 224, but for the positions.
 VIT_L = {"encoder": "vit", "width": 1024, "depth": 24, "heads": 16, "patch": 16, "pooling": "mean"}
@@ -80,25 +80,25 @@ def sums_bytes(folder: RunFolder, *, recover: bool) -> int:
 
 def transport(url: str, folder: RunFolder, update: str, repeats: int) -> None:
     store, weights, name = Store(str(folder.store)), read_journal(folder)[0].result, uuid.uuid4().hex
-    shelf, mailbox, received = shelf_store(url, name), Mailbox(url, name), Store(str(folder.path / "received"))
+    shelf, site_folder, received = shared_store(url, name), SiteFolder(url, name), Store(str(folder.path / "received"))
     letter = (folder.path / "trace.json").read_bytes()
 
     def exchange() -> None:
-        mailbox.write("orders/0", bytes(3000))
-        mailbox.read("answers/0")
-        mailbox.outputs("0").copy(update, received)
-        mailbox.remove(["orders/0"])
+        site_folder.write("orders/0", bytes(3000))
+        site_folder.read("answers/0")
+        site_folder.outputs("0").copy(update, received)
+        site_folder.remove(["orders/0"])
 
     try:
-        store.copy(update, mailbox.outputs("0"))
-        mailbox.write("answers/0", letter)
+        store.copy(update, site_folder.outputs("0"))
+        site_folder.write("answers/0", letter)
         down, up = (store.manifest(ref).stored_bytes / 1e6 for ref in (weights, update))
         print(f"A site and round: {down:,.2f} MB down, {up:,.2f} MB up, and a trace of {len(letter) / 1e3:,.0f} kB")
         print(f"Putting the weights out: {cpu_seconds(lambda: store.copy(weights, shelf), repeats):.3f} s a round")
         print(f"Ordering and fetching an update: {cpu_seconds(exchange, repeats):.3f} s a site")
-        print(f"Looking for an answer: {cpu_seconds(lambda: mailbox.read('answers/1'), LOOKS):.4f} s", flush=True)
+        print(f"Looking for an answer: {cpu_seconds(lambda: site_folder.read('answers/1'), LOOKS):.4f} s", flush=True)
     finally:
-        for each in (shelf, Store(mailbox.url), received):
+        for each in (shelf, Store(site_folder.url), received):
             each.clear()
 
 

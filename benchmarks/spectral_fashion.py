@@ -8,17 +8,17 @@ from torch import Tensor, nn
 
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.base import Encoder
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.statistics.moments import Moments
-from jepaflow.models.statistics.whitening import principal_axes
+from jepaflow.models.statistics.spectrum import principal_axes
+from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.spectral.recoverability import recoverability, recoverability_sums
+from jepaflow.tasks.evaluation.spectral.recoverability import recoverability, recoverability_sums
 
 OVERRIDES = {
     "data.source": "fashion-mnist",

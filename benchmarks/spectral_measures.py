@@ -14,15 +14,15 @@ from spectral_training import fit_on
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.model import ViewsConfig
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.spectral.measures import spectral_measures
-from jepaflow.tasks.spectral.sums import spectral_sums
-from jepaflow.tasks.verification.pool import Pool
-from jepaflow.tasks.verification.readouts import standardised
+from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.readouts import standardised
+from jepaflow.tasks.evaluation.spectral.measures import spectral_measures
+from jepaflow.tasks.evaluation.spectral.sums import spectral_sums
 
 RUNS = 30
 SETTINGS = {

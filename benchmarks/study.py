@@ -12,7 +12,7 @@ import torch
 from fashion_probe import probe_accuracies
 from harness import Trained
 
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.base import Objective
 
 Row = dict[str, Any]

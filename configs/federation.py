@@ -1,13 +1,14 @@
-"""Config: the sites, their rounds, and how their updates become one model."""
+"""Config: the sites, where their work runs, and how their updates become one model."""
 
 import math
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from jepaflow.configs.data import SourceConfig
 from jepaflow.configs.section import Section
+from jepaflow.configs.sharding import check_url
 
 MAX_SITES = 10_000
 KEY_PREFIX = "ed25519-"
@@ -89,3 +90,41 @@ class FederationConfig(Section):
         """The fewest updates for which the aggregator keeps its guarantee."""
         robust = {"median": 2 * self.tolerate + 1, "trimmed_mean": 2 * self.tolerate + 1}
         return (robust | {"multi_krum": 2 * self.tolerate + 3}).get(self.aggregator, 1)
+
+
+# The keys that only one kind has.
+OWN_KEYS = {"ray": ("address", "gpus"), "remote": ("store",)}
+
+
+class RunnerConfig(Section):
+    kind: Literal["local", "ray", "remote"] = Field(
+        "local", description="`local` processes, a `ray` cluster or `remote` sites. `runner: ray` is short for it."
+    )
+    address: str | None = Field(
+        None, min_length=1, description="The Ray cluster: `HOST:PORT` or `auto`. By default one is started on loopback."
+    )
+    gpus: float = Field(0.0, ge=0, description="GPUs that Ray reserves for each site or trial; may be a fraction.")
+    store: str | None = Field(
+        None, min_length=1, description="Remote sites: the bucket shared with them, such as `s3://bucket/study`."
+    )
+    patience: PositiveFloat = Field(
+        120.0, description="Seconds after which a silent remote site, or a job that Ray cannot start, counts as down."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_word(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return {"kind": given} if isinstance(given, str) else given
+        # `--set runner.address=…` replaces the word `ray` with a mapping, and still means Ray.
+        implied = [kind for kind, keys in OWN_KEYS.items() if any(given.get(key) for key in keys)]
+        return {"kind": implied[0]} | given if implied else given
+
+    @model_validator(mode="after")
+    def _keys_fit_the_kind(self) -> Self:
+        for kind, keys in OWN_KEYS.items():
+            for key in keys:
+                if getattr(self, key) and self.kind != kind:
+                    raise ValueError(f"`{key}` is not for a {self.kind} runner. Remove it, or set runner.kind={kind}")
+        check_url("store", self.store)
+        return self

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from jepaflow.configs.anchoring import anchor_paths
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.explain import explain
-from jepaflow.configs.names import suggestion
+from jepaflow.configs.paths import anchor_paths
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.names import suggestion
 from jepaflow.configs.workload import WORKLOADS
 from jepaflow.configs.yaml_reader import dump_yaml, parse_yaml, read_yaml
 
@@ -114,3 +114,18 @@ def _anchor(tree: Tree, folder: Path) -> Tree:
     """With absolute paths, and without the sections whose keys were all commented out."""
     anchor_paths(tree, folder)
     return {key: value for key, value in tree.items() if value is not None or key not in Config.model_fields}
+
+
+__all__ = ["WORKLOADS", "load_workload"]
+
+
+def load_workload(name: str, overrides: Overrides = ()) -> Config:
+    """A built-in workload, any config, or a `.py` file whose network takes the place of `mnist`'s."""
+    if name.endswith(".py"):
+        if not os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113 (these take any text)
+            raise InputError(f"{name}: there is no such workload file.")
+        own = {"name": Path(name).stem, "workload.network": name, "workload.target": None}
+        return load_config(WORKLOADS["mnist"], [*own.items(), *parse_overrides(overrides)])
+    if name not in WORKLOADS and name not in PRESETS and not Path(name).suffix:
+        raise InputError(f"{name}: there is no such workload. {suggestion(name, WORKLOADS)}")
+    return load_config(WORKLOADS.get(name, name), overrides)

@@ -4,18 +4,15 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from jepaflow.configs.credentials import key_with_credentials
 from jepaflow.configs.data import DataConfig
-from jepaflow.configs.federation import FederationConfig
+from jepaflow.configs.evaluation import SpectralConfig, VerificationConfig
+from jepaflow.configs.federation import FederationConfig, RunnerConfig
 from jepaflow.configs.model import ModelConfig, ViewsConfig
-from jepaflow.configs.rehearsal import Injection
-from jepaflow.configs.runner import RunnerConfig
 from jepaflow.configs.schedule import NotifyConfig, ScheduleConfig
 from jepaflow.configs.section import Section
 from jepaflow.configs.sharding import ShardingConfig, check_url
-from jepaflow.configs.spectral import SpectralConfig
-from jepaflow.configs.training import TrainConfig
-from jepaflow.configs.verification import VerificationConfig
+from jepaflow.configs.support.credentials import key_with_credentials
+from jepaflow.configs.training import Injection, TrainConfig
 from jepaflow.configs.workload import WorkloadConfig
 
 

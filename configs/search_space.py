@@ -1,13 +1,14 @@
-"""AlgoPerf's `tuning_search_space.json`: ranges and choices to sample, or a list of points to try."""
+"""What a sweep tries: AlgoPerf's `tuning_search_space.json`, or `--grid KEY=A,B`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.names import suggestion
-from jepaflow.configs.yaml_reader import read_yaml
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.names import suggestion
+from jepaflow.configs.yaml_reader import parse_yaml, read_yaml
 
 MAX_DIMENSIONS = 200
 RANGE_KEYS = ("min", "max", "scaling")
@@ -147,3 +148,17 @@ def _dimension(body: Any, where: str) -> Range | Choice:
     if scaling == "log" and low <= 0:
         raise InputError(f'{where}: a log scale cannot reach {low}. Raise min over 0, or use "linear".')
     return Range(float(low), float(high), scaling == "log")
+
+
+def parse_grid(axes: Iterable[str]) -> dict[str, list[Any]]:
+    """The values are the inside of a YAML list, so `views.crop=[0.2,1],[0.5,1]` has two."""
+    grid: dict[str, list[Any]] = {}
+    for axis in axes:
+        key, _, text = (part.strip() for part in axis.partition("="))
+        values = parse_yaml(f"[{text}]", f"--grid {key}") if key else None
+        if not values or not isinstance(values, list):
+            raise InputError(f"--grid {axis}: write it as KEY=A,B, such as train.lr=1e-3,3e-3.")
+        if key in grid:
+            raise InputError(f"--grid {key}: is given twice. Put all of its values in one --grid.")
+        grid[key] = values
+    return grid

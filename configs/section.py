@@ -5,8 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, field_validator
 
-from jepaflow.configs.errors import IntegrityError
-from jepaflow.configs.formats import refuse_later
+from jepaflow.configs.support.errors import IntegrityError, refuse_later
 
 
 class Section(BaseModel):

@@ -6,14 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from jepaflow.configs.anchoring import anchor_paths
 from jepaflow.configs.data import SourceConfig
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.explain import explain
 from jepaflow.configs.federation import PublicKey
-from jepaflow.configs.formats import LATER
+from jepaflow.configs.paths import anchor_paths
 from jepaflow.configs.section import Section
 from jepaflow.configs.sharding import check_url
+from jepaflow.configs.support.errors import LATER, InputError
 from jepaflow.configs.yaml_reader import read_yaml
 
 # A site's name is a folder in the bucket, and stands in its access policy.

@@ -1,4 +1,4 @@
-"""Config: the training loop."""
+"""Config: the training loop, and faults to inject into it."""
 
 from typing import Literal
 
@@ -31,3 +31,15 @@ class TrainConfig(Section):
     )
     ranks: PositiveInt = Field(1, description="Processes or GPUs that share each of a site's batches.")
     threads: PositiveInt | None = Field(None, description="Threads a site; by default the cores are shared out.")
+
+
+class Injection(Section):
+    fault: str = Field(description="A site fault or a training fault.")
+    site: int | str | None = Field(None, description="A site's name, or its number from 0; every site if not set.")
+    from_round: PositiveInt = Field(1, description="The first round with the fault, counted from 1.")
+    to_round: PositiveInt | None = Field(None, description="The last round with the fault.")
+    strength: PositiveFloat | None = Field(None, description="How hard it strikes; each fault has its own default.")
+
+    def applies_to(self, site_index: int, site_name: str, round_number: int) -> bool:
+        in_time = self.from_round <= round_number <= (self.to_round or round_number)
+        return in_time and self.site in (None, site_index, site_name)

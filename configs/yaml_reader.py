@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 
 MAX_BYTES = 4_000_000
 MAX_DEPTH = 20

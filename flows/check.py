@@ -6,13 +6,13 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.utilities.annotations import quote
 
 from jepaflow.configs.schema import Config
-from jepaflow.flows.runtime.runners import placement_for
-from jepaflow.flows.runtime.showing import mlflow_link, show_summary
-from jepaflow.tasks.check.cells import Matrix
-from jepaflow.tasks.check.plan import Options, plan
-from jepaflow.tasks.check.task import examine, prepare_workloads
-from jepaflow.tasks.tracking.check import log_check
-from jepaflow.tasks.training.environment import usable_cores
+from jepaflow.flows.runtime.executors.registry import executor_for
+from jepaflow.flows.runtime.prefect_ui import mlflow_link, show_summary
+from jepaflow.tasks.experiments.check.cells import Matrix
+from jepaflow.tasks.experiments.check.plan import Options, plan
+from jepaflow.tasks.experiments.check.task import examine, prepare_workloads
+from jepaflow.tasks.experiments.check.tracking import log_check
+from jepaflow.tasks.run.environment import usable_cores
 
 
 @flow(name="check", task_runner=ThreadPoolTaskRunner(usable_cores()))
@@ -43,7 +43,7 @@ def check(
     given = {name: value for name, value in locals().items() if value is not None}
     options = Options.model_validate(given)
     pairs = plan(options)
-    with placement_for(Config()) as workers:
+    with executor_for(Config()) as workers:
         workers.limit(usable_cores())
         prepared = prepare_workloads(quote(pairs)) if data else {}  # type: ignore[call-overload]
         cells = [

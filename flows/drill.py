@@ -3,13 +3,13 @@
 import torch
 from prefect import flow
 
-from jepaflow.flows.runtime.showing import mlflow_link, show_summary
-from jepaflow.tasks.drill.options import checked_options
-from jepaflow.tasks.drill.plan import plan
-from jepaflow.tasks.drill.score import Score, score
-from jepaflow.tasks.drill.task import rehearse
-from jepaflow.tasks.drill.wording import COLUMNS, false_alarms, score_rows
-from jepaflow.tasks.tracking.drill import log_drill
+from jepaflow.flows.runtime.prefect_ui import mlflow_link, show_summary
+from jepaflow.tasks.experiments.drill.options import checked_options
+from jepaflow.tasks.experiments.drill.plan import plan
+from jepaflow.tasks.experiments.drill.score import Score, score
+from jepaflow.tasks.experiments.drill.task import rehearse
+from jepaflow.tasks.experiments.drill.tracking import log_drill
+from jepaflow.tasks.experiments.drill.wording import COLUMNS, false_alarms, score_rows
 
 
 @flow(name="drill")

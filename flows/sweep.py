@@ -5,19 +5,19 @@ from prefect.states import Completed, Failed, State
 from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.utilities.annotations import quote
 
-from jepaflow.configs.files import locked
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import Workspace
-from jepaflow.flows.runtime.runners import placement_for
-from jepaflow.flows.runtime.showing import mlflow_link, show_summary
-from jepaflow.flows.runtime.trials import MOST_AT_ONCE, held, results_of
-from jepaflow.tasks.sweep.points import sweep_points, with_one_thread
-from jepaflow.tasks.sweep.task import compare, plan_trials
-from jepaflow.tasks.tracking.sweep_start import beginnings
+from jepaflow.configs.support.files import locked
+from jepaflow.configs.support.workspace import Workspace
+from jepaflow.flows.runtime.executors.registry import executor_for
+from jepaflow.flows.runtime.prefect_ui import mlflow_link, show_summary
+from jepaflow.flows.runtime.trials import MAX_AT_ONCE, held, results_of
+from jepaflow.tasks.experiments.sweep.points import sweep_points, with_one_thread
+from jepaflow.tasks.experiments.sweep.start import beginnings
+from jepaflow.tasks.experiments.sweep.task import compare, plan_trials
 
 
-@flow(name="sweep", task_runner=ThreadPoolTaskRunner(MOST_AT_ONCE))
+@flow(name="sweep", task_runner=ThreadPoolTaskRunner(MAX_AT_ONCE))
 def sweep(
     config: str | Config = "digits",
     set: list[str] | None = None,
@@ -41,10 +41,10 @@ def sweep(
     base, workspace = load_config(config, set or ()), Workspace.current()
     points = sweep_points(base, grid or (), search_space, trials, seeds)
     # No run's folder tells gc what data the trials need.
-    with locked(workspace.lock("cache"), shared=True), placement_for(with_one_thread(base)) as placement:
+    with locked(workspace.lock("cache"), shared=True), executor_for(with_one_thread(base)) as executor:
         plan = plan_trials(base, quote(points), seeds, beginnings(workspace.cache))
-        with held(plan, placement, fresh) as mirror:
-            results = results_of(plan, placement, mirror)
+        with held(plan, executor, fresh) as mirror:
+            results = results_of(plan, executor, mirror)
             summary = compare(quote(plan), quote(results), mirror.run_id, quote(mirror.children))  # type: ignore[call-overload]
             mirror.close(summary)
     columns, rows = summary.table()

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jepaflow.configs.errors import InputError, IntegrityError
+from jepaflow.configs.support.errors import InputError, IntegrityError
 
 if TYPE_CHECKING:
     from jepaflow.model import load

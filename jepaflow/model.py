@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from jepaflow.tasks.data.inputs import OnFile, Source, read_inputs
-from jepaflow.tasks.tracking.card import StoredModel
-from jepaflow.tasks.tracking.registry import load_model
+from jepaflow.tasks.registry.card import StoredModel
+from jepaflow.tasks.registry.versions import load_model
 
 Columns = dict[str, np.ndarray]
 

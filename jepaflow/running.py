@@ -3,13 +3,13 @@
 import os
 from collections.abc import Sequence
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import DEFAULT_PRESET, PRESETS, ConfigSource, Overrides, load_config, parse_overrides
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.flows.runtime import launch
 from jepaflow.flows.runtime.torchrun import take_torchrun_role
-from jepaflow.tasks.tracking.summary import Summary
+from jepaflow.tasks.run.summary import Summary
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

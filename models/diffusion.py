@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from jepaflow.configs.spectral import TIMESTEPS
+from jepaflow.configs.evaluation import TIMESTEPS
 from jepaflow.models.embedder import Normalise
 
 # Ho et al., 2020: β rises in equal steps between these.

@@ -1,4 +1,4 @@
-"""I-JEPA's block masks, drawn for a whole batch at once."""
+"""What is hidden from a JEPA's context, drawn for a whole batch at once: blocks of an image, spans of a signal."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.model import ModelConfig
+from jepaflow.configs.support.errors import InputError
 
 # Below this many patches a side, a block of a fifth of the image is a single patch or a whole row.
 SMALLEST_GRID = 4
@@ -68,3 +68,30 @@ class BlockMasks:
         top = torch.randint(self.rows - height + 1, (*count, 1, 1), generator=generator)
         left = torch.randint(self.columns - width + 1, (*count, 1, 1), generator=generator)
         return ((top + torch.arange(height)[:, None]) * self.columns + left + torch.arange(width)).flatten(-2)
+
+
+# About one beat. A shorter gap could be filled in from its edges, with no notion of the rhythm.
+SPAN_SECONDS = 1.0
+
+
+class SpanMasks:
+    """Hides the same number of tokens in every sample, so that tensors are dense, in spans at random places."""
+
+    def __init__(self, tokens: int, seconds: float, ratio: float) -> None:
+        if tokens < 2:
+            raise InputError(
+                "data.signals.window: the encoder makes one token of a window, so none can be hidden. "
+                "Lengthen it, or lower model.depth (convnet) or model.patch (vit)."
+            )
+        self.tokens = tokens
+        self.hidden = min(max(1, round(ratio * tokens)), tokens - 1)
+        self.span = min(max(1, round(tokens * SPAN_SECONDS / seconds)), self.hidden)
+
+    def draw(self, count: int, generator: Generator) -> tuple[Tensor, Tensor]:
+        """The indices of the visible tokens [count, T − M] and of the hidden ones [count, M]."""
+        # The spans tile a ring, turned at random, so that every token is hidden equally often.
+        turn = torch.randint(self.tokens, (count, 1), generator=generator)
+        spans = torch.arange(self.tokens) // self.span
+        order = torch.rand(count, self.tokens, generator=generator)[:, spans].argsort(stable=True)
+        order = (order + turn) % self.tokens
+        return order[:, self.hidden :], order[:, : self.hidden]

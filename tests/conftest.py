@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jepaflow.configs.workspace import turn_telemetry_off
+from jepaflow.configs.support.workspace import turn_telemetry_off
 
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "JEPAFLOW_WORKSPACE", "MLFLOW_S3_ENDPOINT_URL", "AWS_PROFILE"):
     os.environ.pop(name, None)

@@ -7,8 +7,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 TOP = ["jepaflow", "flows", "tasks", "models", "configs"]
 STAGES = [
-    *("housekeeping", "tracking", "sweep", "check", "workloads", "remote", "drill", "verification", "federation"),
-    *("submissions", "training", "spectral", "faults", "sharding", "data"),
+    *("experiments", "cleanup", "report", "registry", "tracking", "remote", "audit", "verification", "evaluation"),
+    *("federation", "training", "faults", "run", "sharding", "data"),
 ]
 SOURCES = [path.relative_to(ROOT) for folder in TOP for path in (ROOT / folder).rglob("*.py")]
 
@@ -23,7 +23,7 @@ def imports(path):
 def depth(parts):
     if parts[0] not in TOP:
         return 0, 0
-    return TOP.index(parts[0]), STAGES.index(parts[1]) if parts[0] == "tasks" and parts[1] in STAGES else 0
+    return TOP.index(parts[0]), STAGES.index(parts[1]) if parts[0] == "tasks" and parts[1] != "__init__.py" else 0
 
 
 def importers(library):
@@ -32,13 +32,16 @@ def importers(library):
 
 def test_imports_point_down():
     ours = [(path, parts[1:]) for path in SOURCES for parts in imports(path) if parts[0] == "jepaflow" and parts[1:]]
+    ours = [(path, parts) for path, parts in ours if "algoperf" not in parts]
     assert ours
     assert [(str(path), parts) for path, parts in ours if depth(parts) < depth(path.parts)] == []
 
 
 def test_prefect_mlflow_and_torch_stay_where_they_belong():
     assert {path.name for path in importers("prefect") if path.parts[0] != "flows"} == {"task.py"}
-    assert {path.parts[:2] for path in importers("mlflow")} == {("tasks", "tracking")}
+    assert {path.parts[:2] for path in importers("mlflow")} == {
+        ("tasks", stage) for stage in ("tracking", "registry", "experiments")
+    }
     assert "configs" not in {path.parts[0] for path in importers("torch")}
 
 

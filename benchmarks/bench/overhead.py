@@ -5,12 +5,12 @@ import time
 
 import torch
 
-from jepaflow.configs.workspace import RunFolder
+from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.faults.recording.recorder import Recorder
 from jepaflow.tasks.federation.attempts import round_requests
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.run import load_run
 from jepaflow.tasks.federation.site import train_site
+from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.journal import read_journal
 from jepaflow.tasks.training import loop
 
 

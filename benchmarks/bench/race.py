@@ -10,8 +10,8 @@ from commands import empty_workspace, measure, settings
 
 from bench.peer_venv import run_peer
 from bench.stored_run import after_round, untrained
-from jepaflow.configs.workspace import Workspace
-from jepaflow.tasks.federation.journal import read_journal
+from jepaflow.configs.support.workspace import Workspace
+from jepaflow.tasks.run.journal import read_journal
 
 SEEDS = (0, 1, 2)
 # The peer's rounds that are probed, by the layer that is read. jepaflow's preset has three, so the peer gets that too.

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from fashion_probe import probe_accuracies
 
-from jepaflow.configs.workspace import RunFolder
+from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.objectives.base import Objective
-from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.run import load_run
-from jepaflow.tasks.verification.candidate import candidate_of
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.journal import read_journal
 
 Accuracies = tuple[float, float]
 
@@ -33,6 +33,6 @@ def untrained(folder: RunFolder) -> Accuracies:
     """The better of the twin as drawn and with the data's BatchNorm statistics, as in the gate."""
     run = load_run(folder)
     twin = candidate_of(folder, run, read_journal(folder)[0])
-    forms = twin.load(), twin.calibrated_twin([Samples(site.train) for site in run.data.sites])
+    forms = twin.load(), twin.calibrated_untrained([Samples(site.train) for site in run.data.sites])
     many, few = zip(*(accuracies_of(form, run.data.spec.size[0]) for form in forms if form), strict=True)
     return max(many), max(few)

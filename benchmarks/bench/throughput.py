@@ -10,10 +10,10 @@ from commands import FOUR_LAYERS, empty_workspace, measure, settings
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench.peer_venv import run_peer
-from jepaflow.configs.workspace import Workspace
-from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.run import Run, load_run
+from jepaflow.configs.support.workspace import Workspace
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.run.description import Run, load_run
+from jepaflow.tasks.run.journal import read_journal
 
 CORES = len(os.sched_getaffinity(0))
 BATCH, STEPS_A_ROUND, ROUNDS = 64, 150, 3

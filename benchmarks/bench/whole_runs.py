@@ -9,7 +9,7 @@ from pretrained import frozen_accuracy
 
 from bench.overhead import training_seconds
 from bench.stored_run import after_round, untrained
-from jepaflow.configs.workspace import RunFolder, Workspace
+from jepaflow.configs.support.workspace import RunFolder, Workspace
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "docs/examples"

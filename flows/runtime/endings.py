@@ -9,16 +9,16 @@ from prefect.runtime import flow_run as running
 from prefect.states import Completed, Failed, State
 from prefect.utilities.urls import url_for
 
-from jepaflow.configs.credentials import without_credentials
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.outages import patiently
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.credentials import without_credentials
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.retries import retry_on_outage
+from jepaflow.configs.support.text import printable
 from jepaflow.flows.runtime.launch import requested_config
-from jepaflow.flows.runtime.showing import mlflow_link, show_summary
-from jepaflow.tasks.data.wording import printable
-from jepaflow.tasks.housekeeping.webhook import Notice, notify
-from jepaflow.tasks.tracking.summary import Summary
-from jepaflow.tasks.tracking.wording import PROBE_COLUMNS, finding_title, probe_row
+from jepaflow.flows.runtime.prefect_ui import mlflow_link, show_summary
+from jepaflow.tasks.cleanup.webhook import Notice, notify
+from jepaflow.tasks.report.wording import PROBE_COLUMNS, finding_title, probe_row
+from jepaflow.tasks.run.summary import Summary
 
 
 def run_name() -> str:
@@ -38,7 +38,7 @@ def announce(flow: object, flow_run: FlowRun, state: State) -> None:
     link = None
     if summary and summary.status != "skipped":
         with contextlib.suppress(Exception):  # MLflow may be what broke
-            link = patiently("MLflow", lambda: mlflow_link(summary.run_id), seconds=0)
+            link = retry_on_outage("MLflow", lambda: mlflow_link(summary.run_id), seconds=0)
     facts = {"status": "failed", "reason": without_credentials(state.message or "")}
     notice = Notice.model_validate(
         (summary.model_dump() if summary else facts)

@@ -6,14 +6,14 @@ import importlib
 import sys
 import time
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import ConfigSource, Overrides, load_config
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import RunFolder, Workspace
-from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.workspace import RunFolder, Workspace
+from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.flows.runtime.session import outcome, prefect_session
-from jepaflow.tasks.housekeeping.webhook import webhook_url
-from jepaflow.tasks.tracking.summary import Summary
+from jepaflow.tasks.cleanup.webhook import webhook_url
+from jepaflow.tasks.run.summary import Summary
 
 _began: contextvars.ContextVar[float | None] = contextvars.ContextVar("began", default=None)
 
@@ -67,7 +67,7 @@ def _launch(config: Config, resumed: RunFolder | None, if_changed: bool) -> Summ
     print("Starting Prefect, MLflow and the site workers…", file=sys.stderr)
     with contextlib.ExitStack() as stack:
         stack.callback(_began.reset, _began.set(time.time()))
-        stack.enter_context(placement_for(config))
+        stack.enter_context(executor_for(config))
         stack.enter_context(prefect_session(load_libraries))
         from jepaflow.flows.pretrain import pretrain
 
@@ -75,7 +75,7 @@ def _launch(config: Config, resumed: RunFolder | None, if_changed: bool) -> Summ
 
 
 def _warn_of_other_hardware(folder: RunFolder) -> None:
-    from jepaflow.tasks.federation.run import load_run
+    from jepaflow.tasks.run.description import load_run
     from jepaflow.tasks.training.environment import current_environment
 
     run = load_run(folder)

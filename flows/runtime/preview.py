@@ -6,22 +6,22 @@ from typing import Any
 import torch
 
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.workspace import Workspace
+from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.flows.runtime.launch import check_sources
 from jepaflow.flows.runtime.progress import describe_plan, duration
-from jepaflow.flows.runtime.runners import placement_for
 from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.federation.preparation import prepare_run, stays_at_sites
-from jepaflow.tasks.federation.run import Run
-from jepaflow.tasks.tracking.opening import plan_from
-from jepaflow.tasks.tracking.origin import origin_of
+from jepaflow.tasks.registry.initial_weights import resolve_init
+from jepaflow.tasks.registry.opening import plan_from
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.preparation import prepare_run, stays_at_sites
+from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training, train
-from jepaflow.tasks.training.optimizers import build_optimizer
-from jepaflow.tasks.training.order import SampleOrder
+from jepaflow.tasks.training.optimizers.base import build_optimizer
 
 WARM_UP_STEPS = 2
 TIMED_STEPS = 10
@@ -34,8 +34,8 @@ ROUND_SECONDS = 0.5
 def preview(config: Config) -> dict[str, Any]:
     """Fills the data cache, which the run then reuses, and times a few steps. No run is recorded."""
     check_sources(config)
-    origin = origin_of(config)
-    run, _ = plan_from(origin, _prepared(origin.config, origin.spec))
+    init = resolve_init(config)
+    run, _ = plan_from(init, _prepared(init.config, init.spec))
     data = run.data
     expected = _expected_seconds(run) if data.readable else None
     return {
@@ -59,8 +59,8 @@ def preview(config: Config) -> dict[str, Any]:
 def _prepared(config: Config, spec: InputSpec | None = None) -> PreparedData:
     if not stays_at_sites(config):
         return prepare_data(config, Workspace.current().cache, spec=spec)
-    with placement_for(config) as placement:
-        return prepare_run(config, placement, spec=spec)
+    with executor_for(config) as executor:
+        return prepare_run(config, executor, spec=spec)
 
 
 def _expected_seconds(run: Run) -> int:

@@ -6,10 +6,10 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from jepaflow.configs.own_code import short_name
-from jepaflow.tasks.data.wording import counted, printable
-from jepaflow.tasks.federation.journal import RoundRecord
-from jepaflow.tasks.federation.run import Run
+from jepaflow.configs.support.own_code import short_name
+from jepaflow.configs.support.text import counted, printable
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.journal import RoundRecord
 
 LINES_IN_A_LOG = 10
 
@@ -65,6 +65,8 @@ class RoundProgress:
             self._console.print("Evaluating on the held-out data…", style="dim")
 
     def show(self, record: RoundRecord) -> None:
+        if record.round == self._start:
+            return
         left = (time.monotonic() - self._began) / (record.round - self._start) * (self._rounds - record.round)
         rejected = sum(not entry.accepted for entry in record.entries)
         self._rank = record.metrics.get("effective_rank", self._rank)  # a short round may not have measured it

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from jepaflow.configs.credentials import without_credentials
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.workspace import Workspace, turn_telemetry_off
+from jepaflow.configs.support.credentials import without_credentials
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
 from jepaflow.flows.runtime.importing import uncollected
-from jepaflow.flows.runtime.prefect_server import LOOPBACK, prefect_server
+from jepaflow.flows.runtime.servers.prefect_server import LOOPBACK, prefect_server
 
 if TYPE_CHECKING:
     from prefect.states import State

@@ -1,46 +1,84 @@
-"""Holding a run while it is live, so that however it ends, its folder and MLflow say so."""
+"""What surrounds a run's stages: locks, skipping, resume, and a report however it ends."""
 
 import contextlib
 import sys
+import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import torch
 from prefect.runtime import flow_run
+from prefect.states import State
+from prefect.utilities.annotations import quote
 from prefect.utilities.urls import url_for
 
-from jepaflow.configs.credentials import without_credentials
-from jepaflow.configs.errors import InputError, IntegrityError
-from jepaflow.configs.files import locked
-from jepaflow.configs.workspace import RunFolder
-from jepaflow.tasks.federation.placement import Placement
-from jepaflow.tasks.federation.run import Run, load_run
+from jepaflow.configs.schema import Config
+from jepaflow.configs.support.credentials import without_credentials
+from jepaflow.configs.support.errors import InputError, IntegrityError
+from jepaflow.configs.support.files import locked
+from jepaflow.configs.support.workspace import RunFolder, Workspace
+from jepaflow.flows.runtime.endings import ending
+from jepaflow.flows.runtime.executors.registry import executor_for
+from jepaflow.flows.runtime.launch import start_time, verdict_of
+from jepaflow.tasks.cleanup.skipping import Inputs, NothingToDo, record_skip, single_instance
+from jepaflow.tasks.data.files.arrivals import StillArriving
+from jepaflow.tasks.federation.findings import SiteTraces
 from jepaflow.tasks.federation.task import fault_report
-from jepaflow.tasks.federation.traces import SiteTraces
+from jepaflow.tasks.report.results import Results
+from jepaflow.tasks.report.task import report
+from jepaflow.tasks.run.description import Run, load_run
+from jepaflow.tasks.run.executor import Executor
 from jepaflow.tasks.tracking.mirror import Mirror
-from jepaflow.tasks.tracking.results import Results
-from jepaflow.tasks.tracking.task import report
 
 
 @dataclass(frozen=True)
 class LiveRun:
     folder: RunFolder
     run: Run
-    workers: Placement
+    executor: Executor
     mirror: Mirror
     traces: SiteTraces
+    ended: threading.Event = field(default_factory=threading.Event)  # tells background tasks to stop
+
+
+def supervise(
+    config: Config,
+    resume: str | None,
+    if_changed: bool,
+    prepare: Callable[[Config, Executor, bool], RunFolder],
+    stages: Callable[[LiveRun], Results],
+) -> State:
+    """`prepare` opens a new run, unless one is resumed, and `stages` take it to its results."""
+    began, workspace = start_time(), Workspace.current()
+    if resume and (verdict := verdict_of(workspace.find_run(resume))):
+        return ending(verdict)
+    try:
+        with (
+            single_instance(config, workspace) if if_changed else contextlib.nullcontext(),
+            executor_for(config) as executor,
+        ):
+            if resume:
+                folder = workspace.find_run(resume)
+            else:
+                with locked(workspace.lock("cache"), shared=True):  # until the folder tells gc what data it needs
+                    folder = prepare(config, executor, if_changed)
+                Inputs.of(config, load_run(folder).data.fingerprint).save(folder)
+            with _live(folder, executor, began) as live:
+                return ending(report(folder, quote(stages(live)), live.mirror, began))  # type: ignore[call-overload]
+    except (NothingToDo, StillArriving) as why:
+        return ending(record_skip(config, why, workspace, began))
 
 
 @contextlib.contextmanager
-def supervised(folder: RunFolder, workers: Placement, began: float) -> Iterator[LiveRun]:
+def _live(folder: RunFolder, executor: Executor, began: float) -> Iterator[LiveRun]:
     """An exception leaves with the run's folder attached, as `run_folder`."""
     with _sole_owner(folder):
         run = load_run(folder)
-        workers.limit(run.workers)
+        executor.limit(run.workers)
         links = {"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": url_for("flow-run", flow_run.id) or ""}
         traces = SiteTraces(folder, [site.name for site in run.data.sites])
-        live = LiveRun(folder, run, workers, Mirror(folder, links), traces)
+        live = LiveRun(folder, run, executor, Mirror(folder, links), traces)
         folder.summary.unlink(missing_ok=True)
         # The coordinator's threads are pinned too: it shares the cores, and its verdicts must repeat on resume.
         threads_before = torch.get_num_threads()
@@ -48,7 +86,8 @@ def supervised(folder: RunFolder, workers: Placement, began: float) -> Iterator[
         try:
             yield live
         except BaseException as error:
-            workers.close()
+            live.ended.set()
+            executor.close()
             error.run_folder = folder  # type: ignore[attr-defined]
             _report_failure(live, error, began)
             raise

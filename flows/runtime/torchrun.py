@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 
-from jepaflow.configs.torchrun import JOINED, Torchrun
+from jepaflow.configs.support.torchrun import JOINED, Torchrun
 
 
 def take_torchrun_role() -> None:
@@ -12,8 +12,8 @@ def take_torchrun_role() -> None:
     torchrun = Torchrun.found()
     if not torchrun or Torchrun.joined():
         return
-    from jepaflow.tasks.training.crews import TorchrunCrew, TorchrunLink
-    from jepaflow.tasks.training.ranks import follow
+    from jepaflow.tasks.training.distributed.process_group import TorchrunCrew, TorchrunLink
+    from jepaflow.tasks.training.distributed.ranks import follow
 
     if torchrun.rank:
         follow(TorchrunLink(torchrun))

@@ -11,23 +11,24 @@ from typing import Any
 from prefect.runtime import flow_run
 from prefect.utilities.annotations import quote
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.files import locked
-from jepaflow.tasks.data.wording import counted, printable
-from jepaflow.tasks.federation.placement import Placement
-from jepaflow.tasks.sweep.plan import Plan
-from jepaflow.tasks.sweep.points import with_one_thread
-from jepaflow.tasks.sweep.results import TrialResult, kept_result
-from jepaflow.tasks.sweep.task import train_trial
-from jepaflow.tasks.tracking.sweep import SweepMirror
-from jepaflow.tasks.training.environment import current_environment, sites_at_once
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.files import locked
+from jepaflow.configs.support.text import counted, printable
+from jepaflow.tasks.experiments.sweep.plan import Plan
+from jepaflow.tasks.experiments.sweep.points import with_one_thread
+from jepaflow.tasks.experiments.sweep.results import TrialResult, kept_result
+from jepaflow.tasks.experiments.sweep.task import train_trial
+from jepaflow.tasks.experiments.sweep.tracking import SweepMirror
+from jepaflow.tasks.run.environment import sites_at_once
+from jepaflow.tasks.run.executor import Executor
+from jepaflow.tasks.training.environment import current_environment
 
 # A thread waits for each trial that is with Ray, which starts as many as it has room for.
-MOST_AT_ONCE = 256
+MAX_AT_ONCE = 256
 
 
 @contextlib.contextmanager
-def held(plan: Plan, placement: Placement, fresh: bool) -> Iterator[SweepMirror]:
+def held(plan: Plan, executor: Executor, fresh: bool) -> Iterator[SweepMirror]:
     """However the block ends, the trials stop and MLflow says so."""
     with contextlib.ExitStack() as stack:
         try:
@@ -41,18 +42,18 @@ def held(plan: Plan, placement: Placement, fresh: bool) -> Iterator[SweepMirror]
         try:
             yield mirror
         except BaseException as error:
-            placement.close()
+            executor.close()
             print("The finished trials are kept: the same command goes on from here.", file=sys.stderr)
             mirror.break_off(error)
             raise
 
 
-def results_of(plan: Plan, placement: Placement, mirror: SweepMirror) -> dict[str, TrialResult]:
+def results_of(plan: Plan, executor: Executor, mirror: SweepMirror) -> dict[str, TrialResult]:
     """By the trials' keys. Those that any sweep of the workspace has finished are not taken again."""
     results = {planned.key: result for planned in plan.trials if (result := kept_result(planned))}
     waiting = collections.deque(planned for planned in plan.trials if planned.key not in results)
     seats, at_work = _at_once(plan), 0
-    placement.limit(seats)
+    executor.limit(seats)
     kept = f", of which {len(results):,} are kept from before" * bool(results)
     print(f"{counted(len(plan.trials), 'trial')}{kept}, scored by {plan.score}.", file=sys.stderr)
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -60,7 +61,7 @@ def results_of(plan: Plan, placement: Placement, mirror: SweepMirror) -> dict[st
         while waiting and at_work < seats:
             planned, at_work = waiting.popleft(), at_work + 1
             named = train_trial.with_options(task_run_name=planned.name.replace("{", "{{").replace("}", "}}"))
-            named.submit(quote(plan), quote(planned), placement).add_done_callback(ended.put)  # type: ignore[call-overload]
+            named.submit(quote(plan), quote(planned), executor).add_done_callback(ended.put)  # type: ignore[call-overload]
         mirror.keep_up(results)  # while the trials train
         (planned, result), at_work = ended.get().result(), at_work - 1
         results[planned.key] = result
@@ -71,6 +72,6 @@ def results_of(plan: Plan, placement: Placement, mirror: SweepMirror) -> dict[st
 
 def _at_once(plan: Plan) -> int:
     if plan.base.federation.workers or plan.base.runner.kind == "ray":
-        return min(MOST_AT_ONCE, plan.base.federation.workers or MOST_AT_ONCE)
+        return min(MAX_AT_ONCE, plan.base.federation.workers or MAX_AT_ONCE)
     configs = (with_one_thread(point.config) for point in plan.points)
-    return min(MOST_AT_ONCE, *(sites_at_once(current_environment(config, 1)) for config in configs))
+    return min(MAX_AT_ONCE, *(sites_at_once(current_environment(config, 1)) for config in configs))

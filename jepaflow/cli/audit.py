@@ -5,10 +5,10 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from jepaflow.cli.result import DONE, FAILED_CHECKS, Result
-from jepaflow.configs.workspace import Workspace, turn_telemetry_off
+from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
 
 if TYPE_CHECKING:
-    from jepaflow.tasks.verification.audit_check import Check
+    from jepaflow.tasks.audit.objects import Check
 
 
 def _registered_head(workspace: Workspace, run_id: str) -> tuple[str | None, str]:
@@ -16,7 +16,7 @@ def _registered_head(workspace: Workspace, run_id: str) -> tuple[str | None, str
     if not os.environ.get("MLFLOW_TRACKING_URI") and not workspace.mlflow_database.exists():
         return None, "the workspace has no registry"
     turn_telemetry_off()
-    from jepaflow.tasks.tracking.registry import registered_head
+    from jepaflow.tasks.registry.versions import registered_head
 
     try:
         return registered_head(run_id), "the run has no registered version"
@@ -41,8 +41,8 @@ def audit(run: str, /, *, skip_replay: bool = False) -> Result:
     workspace = Workspace.current()
     folder = workspace.find_run(run)
 
-    from jepaflow.tasks.verification.audit import audit as audit_folder
-    from jepaflow.tasks.verification.audit_check import Check
+    from jepaflow.tasks.audit.audit import audit as audit_folder
+    from jepaflow.tasks.audit.objects import Check
 
     head, why_none = _registered_head(workspace, folder.id)
     report = audit_folder(folder, head, replays=not skip_replay)

@@ -10,7 +10,7 @@ from jepaflow.cli.run import Repeated
 if TYPE_CHECKING:
     from rich.console import Group
 
-    from jepaflow.tasks.check.cells import Matrix
+    from jepaflow.tasks.experiments.check.cells import Matrix
 
 
 def check(
@@ -50,16 +50,16 @@ def check(
     """
     given = dict(locals())
     from jepaflow.configs.schema import Config
-    from jepaflow.flows.runtime.runners import placement_for
+    from jepaflow.flows.runtime.executors.registry import executor_for
     from jepaflow.flows.runtime.session import outcome, prefect_session
-    from jepaflow.tasks.check.plan import Options, plan
+    from jepaflow.tasks.experiments.check.plan import Options, plan
 
     options = Options.model_validate(given)
     count = len(plan(options))
     print(
         f"Checking {count} {'pair' if count == 1 else 'pairs'} on {'the data' if data else 'noise'}.", file=sys.stderr
     )
-    with placement_for(Config()), prefect_session(lambda: importlib.import_module("jepaflow.flows.check")):
+    with executor_for(Config()), prefect_session(lambda: importlib.import_module("jepaflow.flows.check")):
         from jepaflow.flows.check import check as flow
 
         matrix: Matrix = outcome(flow(**options.model_dump(mode="json"), return_state=True))
@@ -70,7 +70,7 @@ def check(
 def _text(matrix: "Matrix") -> "Group":
     from rich.console import Group
 
-    from jepaflow.cli.verdict import table
+    from jepaflow.cli.run import table
 
     return Group(
         *(table(columns, rows) for columns, rows in (matrix.table(), matrix.comparisons()) if rows),

@@ -4,14 +4,14 @@ import os
 from typing import Any
 
 from jepaflow.cli.result import Result
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.workspace import RunFolder, Workspace
-from jepaflow.tasks.data.wording import printable
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.text import printable
+from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.tasks.faults import diagnosis
 from jepaflow.tasks.faults.finding import Finding, alarms
 from jepaflow.tasks.faults.history import gradient_summary
 from jepaflow.tasks.faults.trace import Trace
-from jepaflow.tasks.tracking.wording import fix_command
+from jepaflow.tasks.report.wording import fix_command
 
 
 def diagnose(source: str, /) -> Result:
@@ -46,10 +46,9 @@ def diagnose(source: str, /) -> Result:
 
 
 def _of_run(folder: RunFolder) -> list[Finding]:
-    from jepaflow.tasks.federation.findings import run_findings
-    from jepaflow.tasks.federation.journal import read_journal
-    from jepaflow.tasks.federation.run import load_run
-    from jepaflow.tasks.federation.traces import SiteTraces
+    from jepaflow.tasks.federation.findings import SiteTraces, run_findings
+    from jepaflow.tasks.run.description import load_run
+    from jepaflow.tasks.run.journal import read_journal
 
     run, history = load_run(folder), read_journal(folder)
     # One round past the journal, where a run that crashed may have its cause.

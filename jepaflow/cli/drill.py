@@ -9,7 +9,7 @@ from jepaflow.cli.run import Repeated
 if TYPE_CHECKING:
     from rich.console import Group
 
-    from jepaflow.tasks.drill.score import Score
+    from jepaflow.tasks.experiments.drill.score import Score
 
 
 def drill(*, runs: int | None = None, seed: int = 0, data: Repeated = ()) -> Result:
@@ -25,7 +25,7 @@ def drill(*, runs: int | None = None, seed: int = 0, data: Repeated = ()) -> Res
         Images with classes to train on; by default `digits`. May be repeated.
     """
     from jepaflow.flows.runtime.session import prefect_session
-    from jepaflow.tasks.drill.options import checked_options
+    from jepaflow.tasks.experiments.drill.options import checked_options
 
     runs, sources = checked_options(runs, data)
     print(f"Training {runs} faulty runs and their healthy twins.", file=sys.stderr)
@@ -39,8 +39,8 @@ def drill(*, runs: int | None = None, seed: int = 0, data: Repeated = ()) -> Res
 def _text(score: "Score", run_id: str) -> "Group":
     from rich.console import Group
 
-    from jepaflow.cli.verdict import table
-    from jepaflow.tasks.drill.wording import COLUMNS, false_alarms, score_rows
+    from jepaflow.cli.run import table
+    from jepaflow.tasks.experiments.drill.wording import COLUMNS, false_alarms, score_rows
 
     return Group(
         table(COLUMNS, score_rows(score)),

@@ -2,7 +2,7 @@
 
 from jepaflow.cli.result import Result
 from jepaflow.cli.run import Repeated
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 
 SETTABLE = ("data", "views", "verification", "spectral.timesteps", "spectral.attributes", "spectral.max_samples")
 
@@ -25,12 +25,12 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
     from rich.console import Group
     from rich.text import Text
 
-    from jepaflow.cli.verdict import table
+    from jepaflow.cli.run import table
+    from jepaflow.configs.support.text import printable
     from jepaflow.running import resolve_config
-    from jepaflow.tasks.data.wording import printable
-    from jepaflow.tasks.tracking.assessment import assess
-    from jepaflow.tasks.tracking.registry import load_model
-    from jepaflow.tasks.tracking.wording import PROBE_COLUMNS, figure, probe_row
+    from jepaflow.tasks.registry.assessment import assess
+    from jepaflow.tasks.registry.versions import load_model
+    from jepaflow.tasks.report.wording import PROBE_COLUMNS, figure, probe_row
 
     stored = load_model(model)
     trained_on = stored.card.config

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from jepaflow.cli.destination import check_destination
-from jepaflow.cli.result import Result
-from jepaflow.configs.errors import InputError
+from jepaflow.cli.result import Result, check_destination
+from jepaflow.configs.support.errors import InputError
 
-FORMATS = {".onnx": "jepaflow.tasks.tracking.to_onnx", ".safetensors": "jepaflow.tasks.tracking.to_safetensors"}
+FORMATS = {".onnx": "jepaflow.tasks.registry.to_onnx", ".safetensors": "jepaflow.tasks.registry.to_safetensors"}
 
 
 def export(model: str, /, *, out: Path, signal: str | None = None, target: str | None = None) -> Result:
@@ -28,8 +27,8 @@ def export(model: str, /, *, out: Path, signal: str | None = None, target: str |
         raise InputError(f"--out {out}: must end in {' or '.join(FORMATS)}.")
     import importlib
 
-    from jepaflow.tasks.tracking.exporting import export_model
-    from jepaflow.tasks.tracking.registry import load_model
+    from jepaflow.tasks.registry.export import export_model
+    from jepaflow.tasks.registry.versions import load_model
 
     writer = importlib.import_module(FORMATS[out.suffix.lower()])
     stored = load_model(model)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from jepaflow.cli.result import Result
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 
 
 def gc(*runs: str, older_than: float = 30, dry_run: bool = False) -> Result:
@@ -20,9 +20,9 @@ def gc(*runs: str, older_than: float = 30, dry_run: bool = False) -> Result:
     """
     if not older_than >= 0:
         raise InputError(f"--older-than: {older_than:g} is not a number of days. Give 0 or more.")
-    from jepaflow.configs.workspace import Workspace
-    from jepaflow.tasks.data.wording import counted, listed
-    from jepaflow.tasks.housekeeping.removal import remove_runs
+    from jepaflow.configs.support.text import counted, listed
+    from jepaflow.configs.support.workspace import Workspace
+    from jepaflow.tasks.cleanup.removal import remove_runs
 
     removal = remove_runs(Workspace.current(), runs, older_than, dry_run)
     names = f": {listed([run[:8] for run in removal.removed], 10)}" if removal.removed else ""

@@ -11,22 +11,22 @@ from collections.abc import Iterator
 from cyclopts import App, CycloptsError, Parameter
 
 from jepaflow.cli.result import BAD_INPUT, FAILED, FAILED_CHECKS, Result
-from jepaflow.configs.credentials import without_credentials
-from jepaflow.configs.errors import InputError, IntegrityError
-from jepaflow.configs.files import strict_json
-from jepaflow.configs.workspace import Workspace
-from jepaflow.tasks.data.wording import printable
+from jepaflow.configs.support.credentials import without_credentials
+from jepaflow.configs.support.errors import InputError, IntegrityError
+from jepaflow.configs.support.files import strict_json
+from jepaflow.configs.support.text import printable
+from jepaflow.configs.support.workspace import Workspace
 
 COMMANDS = {
     "run": ("jepaflow.cli.run:run", "Train an encoder, verify it and register it."),
     "runs": ("jepaflow.cli.runs:runs", "List recent runs."),
     "config": ("jepaflow.cli.run:config", "Check a config, and print it in full."),
-    "embed": ("jepaflow.cli.embed:embed", "Embed images or recordings with a registered model."),
-    "predict": ("jepaflow.cli.predict:predict", "Label images or recordings with a registered model."),
+    "embed": ("jepaflow.cli.inference:embed", "Embed images or recordings with a registered model."),
+    "predict": ("jepaflow.cli.inference:predict", "Label images or recordings with a registered model."),
     "export": ("jepaflow.cli.export:export", "Write a registered model as ONNX or safetensors."),
     "evaluate": ("jepaflow.cli.evaluate:evaluate", "Measure a registered model on some data."),
-    "promote": ("jepaflow.cli.promote:promote", "Make a model version the champion."),
-    "rollback": ("jepaflow.cli.rollback:rollback", "Give the champion alias back to the version before."),
+    "promote": ("jepaflow.cli.champion:promote", "Make a model version the champion."),
+    "rollback": ("jepaflow.cli.champion:rollback", "Give the champion alias back to the version before."),
     "gc": ("jepaflow.cli.gc:gc", "Remove old runs that nothing needs."),
     "audit": ("jepaflow.cli.audit:audit", "Check what went into a run's weights."),
     "diagnose": ("jepaflow.cli.diagnose:diagnose", "Name what went wrong in a run, or in a watched loop."),

@@ -1,8 +1,11 @@
-"""What a command hands back to be printed."""
+"""Where a command's result goes: what it hands back to be printed, and a checked `--out`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from jepaflow.configs.support.errors import InputError
 
 DONE, FAILED, BAD_INPUT, FAILED_CHECKS = 0, 1, 2, 3
 
@@ -14,3 +17,10 @@ class Result:
     data: Mapping[str, Any]
     text: Any
     exit_code: int = DONE
+
+
+def check_destination(out: Path, input: str | None = None) -> None:
+    if out.is_dir() or not out.parent.is_dir():
+        raise InputError(f"--out {out}: must be a file in a folder that exists.")
+    if input is not None and out.resolve() == Path(input).resolve():
+        raise InputError(f"--out {out}: is the input, which would be lost. Choose another file.")

@@ -1,11 +1,19 @@
-"""`jepaflow run` and `jepaflow config`."""
+"""`jepaflow run`, with its verdict for the terminal, and `jepaflow config`."""
 
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 from cyclopts import Parameter
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
 
 from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Result
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.text import printable
+from jepaflow.tasks.report.wording import PROBE_COLUMNS, finding_title, fix_command, probe_row
+from jepaflow.tasks.run.summary import Summary
 
 Repeated = Annotated[tuple[str, ...], Parameter(json_list=False)]
 EXIT_CODES = {"rejected": FAILED_CHECKS, "aborted": FAILED_CHECKS, "failed": FAILED}
@@ -39,8 +47,7 @@ def run(
         Go on with a run that was interrupted: its id, or `last`.
     """
     from jepaflow import running
-    from jepaflow.cli.verdict import verdict
-    from jepaflow.tasks.tracking.summary import Summary
+    from jepaflow.tasks.run.summary import Summary
 
     if dry_run:
         if resume:
@@ -77,3 +84,36 @@ def config(config: str | None = None, /, *, data: Repeated = (), set: Repeated =
 
     resolved = resolve_config(config, data, set)
     return Result(resolved.model_dump(mode="json"), config_yaml(resolved).rstrip())
+
+
+SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow"}
+MAX_FINDINGS = 5
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        drawn.add_column(column, overflow="fold")
+    for row in rows:
+        drawn.add_row(*(Text(printable(cell)) for cell in row))
+    return drawn
+
+
+def verdict(summary: Summary) -> Group:
+    style = "bold green" if summary.passed else "bold" if summary.status == "skipped" else "bold red"
+    parts: list[RenderableType] = [Text.assemble("\n", (summary.status.upper(), style), " ", printable(summary.reason))]
+    alarms = [finding for finding in summary.faults if finding["severity"] in SEVERITY_STYLES]
+    for finding in alarms[:MAX_FINDINGS]:
+        detail = printable(f" {finding_title(finding)}: {finding['evidence']} {finding['fix']['text']}")
+        parts.append(Text.assemble((finding["severity"], SEVERITY_STYLES[finding["severity"]]), detail))
+        if command := fix_command(summary.run_id, finding["fix"]["set"]):
+            parts.append(Text(f"  {printable(command)}", "cyan"))
+    if len(alarms) > MAX_FINDINGS:
+        parts.append(Text(f"The report has {len(alarms) - MAX_FINDINGS} more findings."))
+    if summary.probes:
+        parts.append(table(PROBE_COLUMNS, map(probe_row, summary.probes)))
+    elif summary.passed:
+        parts.append(Text(summary.verification["checks"][-1]["reason"]))
+    places = {"Model": summary.model_uri, "Report": summary.report, "Run": summary.run_id}
+    parts += [Text(f"{name:7}{printable(place)}") for name, place in places.items() if place]
+    return Group(*parts)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jepaflow.cli.result import Result
 
 if TYPE_CHECKING:
-    from jepaflow.configs.workspace import RunFolder
+    from jepaflow.configs.support.workspace import RunFolder
 
 
 def runs(*, limit: int = 20) -> Result:
@@ -17,10 +17,10 @@ def runs(*, limit: int = 20) -> Result:
     limit
         The most runs to show.
     """
-    from jepaflow.cli.verdict import table
-    from jepaflow.configs.workspace import Workspace
-    from jepaflow.tasks.housekeeping.skipping import last_skips
-    from jepaflow.tasks.tracking.wording import figure
+    from jepaflow.cli.run import table
+    from jepaflow.configs.support.workspace import Workspace
+    from jepaflow.tasks.cleanup.skipping import last_skips
+    from jepaflow.tasks.report.wording import figure
 
     workspace = Workspace.current()
     folders = sorted([*workspace.runs(), *last_skips(workspace)], key=_started, reverse=True)
@@ -47,7 +47,7 @@ def _started(folder: "RunFolder") -> float:
 
 def _describe(folder: "RunFolder") -> dict[str, Any]:
     from jepaflow.configs.yaml_reader import read_yaml
-    from jepaflow.tasks.housekeeping.skipping import readable_summary
+    from jepaflow.tasks.cleanup.skipping import readable_summary
 
     summary = readable_summary(folder)
     unfinished = "unreadable" if folder.summary.exists() else "running" if folder.is_live() else "interrupted"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from cyclopts import App
 
 from jepaflow.cli.result import FAILED_CHECKS, Result
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 
 if TYPE_CHECKING:
     from jepaflow.tasks.sharding.manifest import Manifest

@@ -8,7 +8,7 @@ from typing import Literal
 from cyclopts import App
 
 from jepaflow.cli.result import Result
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 
 app = App(name="site", help="Keep one site's data at home, and train on it for a remote coordinator.")
 
@@ -49,9 +49,9 @@ def init(
         kind: Images, or recordings of ECG and PPG.
         out: The config to write; by default site.yaml. The private key goes beside it.
     """
-    from jepaflow.configs.anchoring import BUILT_IN_SOURCES
-    from jepaflow.configs.files import write_atomically
+    from jepaflow.configs.paths import BUILT_IN_SOURCES
     from jepaflow.configs.site import site_settings
+    from jepaflow.configs.support.files import write_atomically
     from jepaflow.configs.yaml_reader import dump_yaml
     from jepaflow.tasks.remote.keys import create_key, public_text
 
@@ -88,8 +88,8 @@ def check(file: Path = SITE_FILE, /) -> Result:
     site = load_site(file)
     public = public_text(read_key(Path(site.private_key), NO_KEY))
 
-    from jepaflow.tasks.data.wording import listed, printable
-    from jepaflow.tasks.remote.checking import check_site
+    from jepaflow.configs.support.text import listed, printable
+    from jepaflow.tasks.remote.site_check import check_site
 
     found = check_site(site)
     labels = [f"{label.name} ({listed(label.classes, 100) or 'a measurement'})" for label in found.labels]
@@ -112,13 +112,13 @@ def serve(file: Path = SITE_FILE, /) -> Result:
         file: The site's config; by default site.yaml.
     """
     from jepaflow.configs.site import load_site
-    from jepaflow.flows.runtime.workers import LocalWorkers
+    from jepaflow.flows.runtime.executors.local import LocalExecutor
     from jepaflow.tasks.remote.keys import read_key
 
     site = load_site(file)
     private = read_key(Path(site.private_key), NO_KEY)
-    with contextlib.closing(LocalWorkers()) as workers:
-        from jepaflow.tasks.remote.serving import Server
+    with contextlib.closing(LocalExecutor()) as workers:
+        from jepaflow.tasks.remote.server import Server
 
         server = Server(site, private, workers)
         with contextlib.suppress(KeyboardInterrupt):

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Result
 from jepaflow.cli.run import Repeated
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 
 if TYPE_CHECKING:
     from rich.console import Group
 
-    from jepaflow.tasks.sweep.summary import SweepSummary
+    from jepaflow.tasks.experiments.sweep.summary import SweepSummary
 
 EXIT_CODES = {"finished": DONE, "diverged": FAILED_CHECKS, "failed": FAILED}
-MOST_ROWS, MOST_NOTES = 40, 8
+MAX_ROWS, MAX_NOTES = 40, 8
 
 
 def sweep(
@@ -53,18 +53,18 @@ def sweep(
     fresh
         Take every trial again, even those whose results are kept.
     """
-    from jepaflow.configs.workload_files import load_workload
-    from jepaflow.flows.runtime.runners import placement_for
+    from jepaflow.configs.loading import load_workload
+    from jepaflow.flows.runtime.executors.registry import executor_for
     from jepaflow.flows.runtime.session import outcome, prefect_session
     from jepaflow.running import resolve_config
-    from jepaflow.tasks.sweep.points import sweep_points, with_one_thread
+    from jepaflow.tasks.experiments.sweep.points import sweep_points, with_one_thread
 
     if config and workload:
         raise InputError(f"--workload: takes the place of a config. Give {config} or {workload}, not both.")
     base = resolve_config(load_workload(workload, ()) if workload else config, data, set)
     sweep_points(base, grid, search_space, trials, seeds)  # a mistake is told before any server starts
     with (
-        placement_for(with_one_thread(base)),
+        executor_for(with_one_thread(base)),
         prefect_session(lambda: importlib.import_module("jepaflow.flows.sweep")),
     ):
         from jepaflow.flows.sweep import sweep as flow
@@ -76,14 +76,14 @@ def sweep(
 def _text(summary: "SweepSummary", classifier: bool) -> "Group":
     from rich.console import Group
 
-    from jepaflow.cli.verdict import table
-    from jepaflow.tasks.data.wording import printable
+    from jepaflow.cli.run import table
+    from jepaflow.configs.support.text import printable
 
     columns, rows = summary.table()
     errors = {trial.error: f"{trial.name} failed: {trial.error}" for trial in summary.trials if trial.error}
-    lines = [f"{len(rows) - MOST_ROWS:,} more rows are in {summary.sweep_dir}/summary.json"] * (len(rows) > MOST_ROWS)
-    lines += [*[*errors.values(), *summary.notes][:MOST_NOTES], summary.verdict()]
+    lines = [f"{len(rows) - MAX_ROWS:,} more rows are in {summary.sweep_dir}/summary.json"] * (len(rows) > MAX_ROWS)
+    lines += [*[*errors.values(), *summary.notes][:MAX_NOTES], summary.verdict()]
     lines += [f"Curves: {summary.curves}", f"MLflow: run {summary.mlflow_run_id}; `jepaflow up` shows it"]
     if summary.best_config:
         lines.append(f"To run the best: jepaflow {'sweep' if classifier else 'run'} {shlex.quote(summary.best_config)}")
-    return Group(table(columns, rows[:MOST_ROWS]), *map(printable, lines))
+    return Group(table(columns, rows[:MAX_ROWS]), *map(printable, lines))

@@ -7,10 +7,10 @@ import time
 from typing import TYPE_CHECKING
 
 from jepaflow.cli.result import Result
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 
 if TYPE_CHECKING:
-    from jepaflow.flows.runtime.deployments import Deployment
+    from jepaflow.flows.runtime.servers.deployments import Deployment
 
 
 def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None = None) -> Result:
@@ -25,12 +25,12 @@ def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None =
     prefect_port
         By default the workspace's last, or any free port. A server that is already running keeps its own.
     """
-    from jepaflow.configs.files import locked
-    from jepaflow.configs.workspace import Workspace, turn_telemetry_off
-    from jepaflow.flows.runtime.deployments import plan_deployments
-    from jepaflow.flows.runtime.mlflow_server import mlflow_address, mlflow_server
-    from jepaflow.flows.runtime.prefect_server import prefect_server
-    from jepaflow.flows.runtime.scheduler import scheduler
+    from jepaflow.configs.support.files import locked
+    from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
+    from jepaflow.flows.runtime.servers.deployments import plan_deployments
+    from jepaflow.flows.runtime.servers.mlflow_server import mlflow_address, mlflow_server
+    from jepaflow.flows.runtime.servers.prefect_server import prefect_server
+    from jepaflow.flows.runtime.servers.scheduler import scheduler
 
     turn_telemetry_off()
     workspace, deployments, addresses = Workspace.current(), plan_deployments(configs), {}
@@ -59,7 +59,7 @@ def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None =
 
 
 def _describe(deployment: "Deployment") -> str:
-    from jepaflow.tasks.data.wording import printable
+    from jepaflow.configs.support.text import printable
 
     if not (schedule := deployment.schedule):
         when = "has no schedule; start it from Prefect's UI"

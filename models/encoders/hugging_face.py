@@ -16,9 +16,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.model import ModelConfig
-from jepaflow.configs.workspace import Workspace, turn_telemetry_off
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
 from jepaflow.models.encoders import timm_resnets
 from jepaflow.models.encoders.base import Encoder
 from jepaflow.models.encoders.convnet import map_to_tokens

@@ -5,8 +5,8 @@ import math
 from torch import Tensor, nn
 from torch.nn import functional
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.model import ModelConfig
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.encoders.base import Encoder
 from jepaflow.models.encoders.convnet import halving_layers
 from jepaflow.models.encoders.transformer import grid_positions, take, transformer

@@ -81,3 +81,7 @@ class Objective(nn.Module):
     def weights(self) -> dict[str, Tensor]:
         """A contiguous copy of the whole state, on the CPU."""
         return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in self.state_dict().items()}
+
+
+def names_with_role(roles: Mapping[str, Role], *wanted: Role) -> list[str]:
+    return sorted(name for name, role in roles.items() if role in wanted)

@@ -6,11 +6,11 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from jepaflow.configs.model import ViewsConfig
+from jepaflow.models.augmentations import image_views
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.statistics.distributed import shared
-from jepaflow.models.views import image_views
 
 
 @dataclass(frozen=True)

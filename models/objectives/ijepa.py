@@ -4,9 +4,10 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.nn import functional
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.model import ModelConfig
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.models.augmentations import image_views
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.registry import build_encoder
@@ -17,7 +18,6 @@ from jepaflow.models.masks import BlockMasks
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.objectives.ema import ema_momentum, follow, target_of
 from jepaflow.models.statistics.distributed import shared
-from jepaflow.models.views import image_views
 
 
 class Predictor(nn.Module):

@@ -8,13 +8,13 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional
 
 from jepaflow.configs.schema import Config
+from jepaflow.models.augmentations import retime
 from jepaflow.models.batch import Batch
 from jepaflow.models.encoders.transformer import sinusoids
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Outcome
 from jepaflow.models.objectives.cross_jepa import CrossJepa
 from jepaflow.models.objectives.latent_prediction import fill_in
-from jepaflow.models.signal_views import retime
 
 # From less than a pulse takes to reach the finger, to most of a beat.
 SHORTEST_LAG_MS, LONGEST_LAG_MS = 50.0, 500.0

@@ -4,16 +4,16 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.nn import functional
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.model import ModelConfig
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.transformer import grid_positions, take, transformer
 from jepaflow.models.inputs import InputSpec
+from jepaflow.models.masks import SpanMasks
 from jepaflow.models.objectives.ema import ema_momentum, follow, target_of
 from jepaflow.models.objectives.two_signals import TwoSignals
-from jepaflow.models.signal_masks import SpanMasks
 from jepaflow.models.statistics.distributed import shared
 
 

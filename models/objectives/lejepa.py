@@ -5,6 +5,7 @@ from torch import Generator, Tensor, nn
 
 from jepaflow.configs.model import ModelConfig
 from jepaflow.configs.schema import Config
+from jepaflow.models.augmentations import image_views
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.registry import build_encoder
@@ -12,7 +13,6 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.objectives.sigreg import sigreg
 from jepaflow.models.statistics.distributed import shared
-from jepaflow.models.views import image_views
 
 
 def build_projector(features: int, config: ModelConfig) -> nn.Sequential:

@@ -1,4 +1,4 @@
-"""Objectives by name."""
+"""Objectives by name, or a user's own."""
 
 import contextlib
 import threading
@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.names import resolve
-from jepaflow.configs.own_code import is_own
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.names import resolve
+from jepaflow.configs.support.own_code import import_own, is_own, short_name
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
-from jepaflow.models.objectives.own import own_objective
 from jepaflow.models.seeding import seed_for
 
 OBJECTIVES = {
@@ -53,3 +52,17 @@ def drawing_weights(seed: int) -> Iterator[None]:
     with _BUILDING, torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed_for(seed, "weights"))
         yield
+
+
+KEY = "model.objective"
+NEEDED = ("forward", "views", "embedders")
+
+
+def own_objective(name: str) -> type[Objective]:
+    """Checked now, since `views` and `embedders` may first be called long after training starts."""
+    found = import_own(name, KEY)
+    if not (isinstance(found, type) and issubclass(found, Objective)):
+        raise InputError(f"{KEY}: {short_name(name)} must be a subclass of jepaflow.extend.Objective.")
+    if lacking := [method for method in NEEDED if getattr(found, method) is getattr(Objective, method)]:
+        raise InputError(f"{KEY}: {short_name(name)} must define {' and '.join(lacking)}.")
+    return found

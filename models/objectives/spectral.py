@@ -10,17 +10,17 @@ from dataclasses import dataclass
 import torch
 from torch import Generator, Tensor
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.diffusion import alpha_bars, diffuse
 from jepaflow.models.embedder import Embedder
-from jepaflow.models.encoders.timed import TimedConvNet, TimedEmbedder
+from jepaflow.models.encoders.time_conditioned import TimeConditionedConvNet, TimeConditionedEmbedder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective, Outcome, Precision
 from jepaflow.models.statistics.distributed import rank_count, shared
 from jepaflow.models.statistics.moments import Moments
-from jepaflow.models.statistics.whitening import ridge_whitening
+from jepaflow.models.statistics.spectrum import ridge_whitening
 
 # Added to a whitened column's variance, which is about 1 unless the column is dead.
 VARIANCE_FLOOR = 1e-8
@@ -80,8 +80,8 @@ class Spectral(Objective):
             )
         self.config = config.spectral
         self.alpha_bars = alpha_bars(self.config.schedule)
-        encoder = TimedConvNet(config, spec, self.alpha_bars[self.config.embed_timestep])
-        self.backbone = TimedEmbedder(spec, encoder, "mean")
+        encoder = TimeConditionedConvNet(config, spec, self.alpha_bars[self.config.embed_timestep])
+        self.backbone = TimeConditionedEmbedder(spec, encoder, "mean")
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
         """For held-out batches: always at the embedding timestep, and without gradient."""

@@ -4,13 +4,13 @@ import torch
 from torch import Generator, Tensor, nn
 
 from jepaflow.configs.schema import Config
+from jepaflow.models.augmentations import draw_speeds, signal_view
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.pair import SignalPair
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.lejepa import build_projector
-from jepaflow.models.signal_views import draw_speeds, signal_view
 from jepaflow.models.statistics.distributed import shared
 
 SIGNALS = ("ecg", "ppg")

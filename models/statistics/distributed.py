@@ -15,7 +15,7 @@ from torch import Tensor, distributed, nn
 Outputs = TypeVar("Outputs", bound=Tensor | tuple[Tensor, ...])
 
 # BatchNorm needs two.
-FEWEST_ROWS = 2
+MIN_ROWS = 2
 
 _ranks = contextvars.ContextVar("ranks", default=1)
 
@@ -89,7 +89,7 @@ class _Gather(torch.autograd.Function):
 
 def _is_split(count: int) -> bool:
     """With too few rows to go round, every rank computes them all."""
-    return rank_count() > 1 and count >= FEWEST_ROWS * rank_count()
+    return rank_count() > 1 and count >= MIN_ROWS * rank_count()
 
 
 def _shares(count: int) -> list[int]:

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
 from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.cache.selections import Chosen, read_selection
 from jepaflow.tasks.data.modality import DROP_REASONS, as_float
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.data.selections import Chosen, read_selection
 
 THUMBNAIL_SIDE = 64
 TRACE_WIDTH = 192

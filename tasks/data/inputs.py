@@ -13,15 +13,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from jepaflow.configs.data import DataConfig
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.text import counted, listed
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.listing import File, as_text
-from jepaflow.tasks.data.losses import unreadable_error
+from jepaflow.tasks.data.files.listing import File, as_text
+from jepaflow.tasks.data.files.named import NAMED
+from jepaflow.tasks.data.files.parallel import Unreadable, attempt, in_threads
+from jepaflow.tasks.data.files.sources import list_source
 from jepaflow.tasks.data.modality import Block, Layout, Modality, Unusable, as_float, modality_of
-from jepaflow.tasks.data.named import NAMED
-from jepaflow.tasks.data.parallel import Unreadable, attempt, in_threads
-from jepaflow.tasks.data.sources import list_source
-from jepaflow.tasks.data.wording import counted, listed
+from jepaflow.tasks.data.skipped import unreadable_error
 
 logger = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ import numpy as np
 from pydantic import Field
 
 from jepaflow.configs.data import DataConfig
-from jepaflow.configs.names import resolve
 from jepaflow.configs.section import Value
+from jepaflow.configs.support.names import resolve
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.listing import File
+from jepaflow.tasks.data.files.listing import File
 
 MODALITIES = {
-    "image": "jepaflow.tasks.data.images:Images",
-    "signal": "jepaflow.tasks.data.recordings:Recordings",
+    "image": "jepaflow.tasks.data.images.modality:Images",
+    "signal": "jepaflow.tasks.data.signals.modality:Recordings",
 }
 DROP_REASONS = ("kept", "gap", "flat", "clipped")
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.federation import FederationConfig
+from jepaflow.configs.support.errors import InputError
 
 NO_CLASS = -1
 

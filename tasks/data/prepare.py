@@ -6,22 +6,22 @@ from pathlib import Path
 import numpy as np
 
 from jepaflow.configs.data import DataConfig, SourceConfig
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.files import write_atomically
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.files import write_atomically
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.assemble import assemble
-from jepaflow.tasks.data.dataset import FORMAT, Dataset
-from jepaflow.tasks.data.hashing import name_of
-from jepaflow.tasks.data.losses import unreadable_error
+from jepaflow.tasks.data.cache.assemble import assemble
+from jepaflow.tasks.data.cache.dataset import FORMAT, Dataset
+from jepaflow.tasks.data.cache.hashing import name_of
+from jepaflow.tasks.data.cache.selections import Chosen, write_selection
+from jepaflow.tasks.data.files.sources import already_prepared, paths_of, pointer_of, survey_source
+from jepaflow.tasks.data.labels.targets import merge_targets, shared_labels
 from jepaflow.tasks.data.modality import Modality, modality_of
+from jepaflow.tasks.data.notes import summary_notes
 from jepaflow.tasks.data.partition import assign_sites
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, Selection, SiteData, Target
-from jepaflow.tasks.data.selections import Chosen, write_selection
-from jepaflow.tasks.data.sources import already_prepared, paths_of, pointer_of, survey_source
+from jepaflow.tasks.data.skipped import unreadable_error
 from jepaflow.tasks.data.split import GROUP_PREFIX, held_out, normalised
-from jepaflow.tasks.data.summary import summary_notes
-from jepaflow.tasks.data.targets import merge_targets, shared_labels
 
 COORDINATOR = ""  # the name that `data.source` has among the named sites' sources
 DROPPED_EXAMPLES = 2  # for each reason

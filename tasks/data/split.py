@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.hashing import unit_interval
+from jepaflow.tasks.data.cache.hashing import unit_interval
 from jepaflow.tasks.data.prepared import HoldoutRule
 
 GROUP_PREFIX = "group:"

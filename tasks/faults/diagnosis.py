@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from jepaflow.configs.schema import Config
 from jepaflow.tasks.faults.causes import root_causes
 from jepaflow.tasks.faults.finding import SEVERITIES, Finding, Fix, alarms
-from jepaflow.tasks.faults.history import FEWEST_STEPS, History, listed
+from jepaflow.tasks.faults.history import MIN_STEPS, History, listed
 from jepaflow.tasks.faults.remedies import with_remedy
 from jepaflow.tasks.faults.rules.batchnorm import batchnorm_eval_mode
 from jepaflow.tasks.faults.rules.collapse import collapse, dimensional_collapse
@@ -50,8 +50,8 @@ def diagnose(trace: Trace) -> list[Finding]:
     """The most likely cause first."""
     history = History(trace)
     findings = root_causes([finding for rule in RULES for finding in rule(history)])
-    if not alarms(findings) and history.length < FEWEST_STEPS:
-        evidence = f"Cannot tell: the trace has {trace.steps} steps, and most faults need {FEWEST_STEPS} to show."
+    if not alarms(findings) and history.length < MIN_STEPS:
+        evidence = f"Cannot tell: the trace has {trace.steps} steps, and most faults need {MIN_STEPS} to show."
         findings.insert(
             0, Finding(cause=CANNOT_TELL, severity="info", evidence=evidence, fix=Fix(text="Train longer."))
         )
@@ -80,6 +80,6 @@ def diagnose_run(traces: Mapping[str, Trace], config: Config) -> list[Finding]:
         else:
             finding, also = found[sites[0]], f" Also at {listed(sites[1:])}." if sites[1:] else ""
             findings.append(finding.model_copy(update={"site": sites[0], "evidence": finding.evidence + also}))
-    told = bool(alarms(findings)) or any(trace.steps >= FEWEST_STEPS for trace in traces.values())
+    told = bool(alarms(findings)) or any(trace.steps >= MIN_STEPS for trace in traces.values())
     findings = [finding for finding in findings if not (told and finding.cause == CANNOT_TELL)]
     return root_causes(findings)

@@ -14,7 +14,7 @@ from jepaflow.tasks.faults.history import stride
 from jepaflow.tasks.faults.rules.dead_units import deadest
 from jepaflow.tasks.faults.trace import Trace
 
-MOST_NAMED_LAYERS, LONGEST_NAME = 40, 36
+MAX_NAMED_LAYERS, LONGEST_NAME = 40, 36
 ONSET = "crimson"
 # A log scale overflows beyond these.
 SMALLEST, LARGEST = 1e-30, 1e30
@@ -31,7 +31,7 @@ def gradient_heat_map(trace: Trace, findings: Sequence[Finding]) -> Figure:
     shots = trace.snapshots
     trained = {name: it.matrix for shot in shots for name, it in shot.layers.items() if it.trainable}
     names = [name for name, matrix in trained.items() if matrix] or list(trained)
-    figure = Figure((8, 1.6 + 0.17 * min(len(names), MOST_NAMED_LAYERS)), layout="constrained")
+    figure = Figure((8, 1.6 + 0.17 * min(len(names), MAX_NAMED_LAYERS)), layout="constrained")
     axes = figure.subplots()
     axes.set_title("Gradient norm by layer")
     cells = [[shot.layers[name].grad_norm if name in shot.layers else None for shot in shots] for name in names]
@@ -44,7 +44,7 @@ def gradient_heat_map(trace: Trace, findings: Sequence[Finding]) -> Figure:
     scale = LogNorm(norms.min(), max(norms.max(), 10 * norms.min()))
     colours = colormaps["viridis"].with_extremes(bad="0.85")
     figure.colorbar(axes.imshow(norms, colours, scale, aspect="auto", interpolation="nearest"))
-    rows = range(0, len(names), math.ceil(len(names) / MOST_NAMED_LAYERS))
+    rows = range(0, len(names), math.ceil(len(names) / MAX_NAMED_LAYERS))
     labels = [names[row].removesuffix(".weight")[-LONGEST_NAME:] for row in rows]
     axes.set_yticks(rows, labels, fontsize=7, parse_math=False)
     steps = [shot.step for shot in shots]

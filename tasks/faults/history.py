@@ -10,7 +10,7 @@ import numpy as np
 from jepaflow.tasks.faults.trace import Break, Layer, Snapshot, Trace
 
 # Under this many steps only mechanical faults can be told; a slow start looks like any other.
-FEWEST_STEPS = 40
+MIN_STEPS = 40
 # A loss that fell by less than this share of where it began has stalled.
 STALLED = 0.1
 # Gradient norms outside these are worth a look. They depend on the model's scale, so they prove nothing.
@@ -49,7 +49,7 @@ class History:
     @property
     def stalled(self) -> bool:
         """By quarters of the run, which noise moves little; and by its ends, which see a fall in the first steps."""
-        if self.length < FEWEST_STEPS:
+        if self.length < MIN_STEPS:
             return False
         quarter = max(1, len(self.losses) // 4)
         early, late = self.losses[:quarter], self.losses[-quarter:]

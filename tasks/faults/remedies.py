@@ -8,7 +8,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.training import TrainConfig
 from jepaflow.tasks.faults.finding import Finding, Fix
 from jepaflow.tasks.faults.history import History
-from jepaflow.tasks.faults.rules.ema import COPYING, LEAST_TRAVEL, RESTING_FROM, suited_momentum
+from jepaflow.tasks.faults.rules.ema import COPYING, MIN_TRAVEL, RESTING_FROM, suited_momentum
 from jepaflow.tasks.faults.rules.learning_rate import higher_rate, lower_rate
 
 Changes = dict[str, Any]
@@ -57,7 +57,7 @@ def _momentum(finding: Finding, history: History, config: Config) -> Changes:
     """Nothing, where the config's momentum is sound: then the update is not being made."""
     model, planned = config.model, history.trace.planned_steps or history.length
     first, last = (momentum ** max(1.0, (model.ema_steps or 0) / planned) for momentum in model.ema)
-    too_slow = (1 - first) * planned < LEAST_TRAVEL or (last == 1 and model.ema_ramp < RESTING_FROM)
+    too_slow = (1 - first) * planned < MIN_TRAVEL or (last == 1 and model.ema_ramp < RESTING_FROM)
     if not too_slow and 1 - min(first, last) < COPYING:
         return {}
     changes: Changes = {"model.ema": [suited_momentum(history), 1.0]}

@@ -1,17 +1,44 @@
-"""What was measured while a model trained. A trace stays the same size however long the run is."""
+"""What was measured while a model trained. A trace is thinned, and so stays the same size however long the run is."""
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Protocol, TypeVar
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.files import write_atomically
 from jepaflow.configs.section import Value
-from jepaflow.tasks.faults.thinning import thin
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.files import write_atomically
+
+
+class Dated(Protocol):
+    @property
+    def step(self) -> int: ...
+
+
+Item = TypeVar("Item", bound=Dated)
+
+
+def thin(items: Sequence[Item], limit: int, merge: Callable[[Item, Item], Item] | None = None) -> tuple[Item, ...]:
+    """At most `limit` items. Those that share a stretch of steps are merged, or else the first stands for them."""
+    if len(items) <= limit:
+        return tuple(items)
+    # Ending well under the limit makes thinning rare, so that its cost for each step is constant.
+    edge, stretches = limit // 6, limit // 2
+    middle = items[edge:-edge]
+    first = min(item.step for item in middle)
+    span = max(item.step for item in middle) - first + 1
+    kept: dict[int, Item] = {}
+    for item in middle:
+        stretch = (item.step - first) * stretches // span
+        if stretch not in kept:
+            kept[stretch] = item
+        elif merge:
+            kept[stretch] = merge(kept[stretch], item)
+    return (*items[:edge], *kept.values(), *items[-edge:])
+
 
 FORMAT = 1
 MAX_POINTS, MAX_SNAPSHOTS, MAX_VALIDATIONS, MAX_BREAKS = 1024, 64, 256, 8

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.faults.diagnosis import diagnose
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.faults.recording.last_pass import LastPass

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from jepaflow.configs.federation import FederationConfig, at_least
-from jepaflow.configs.workspace import RunFolder
+from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.seeding import seed_for
-from jepaflow.tasks.federation.journal import RoundRecord
-from jepaflow.tasks.federation.messages import SiteReply, SiteRequest, Verdict
-from jepaflow.tasks.federation.placement import Placement, SiteFailure
-from jepaflow.tasks.federation.run import Run
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.executor import Executor, SiteFailure
+from jepaflow.tasks.run.journal import RoundRecord, SiteReply, SiteRequest, Verdict
 
 DOWN = ("crash", "hang")
 LONGEST_REST = 15
@@ -59,12 +58,12 @@ def round_requests(
     )
 
 
-def ask_site(placement: Placement, request: SiteRequest, config: FederationConfig, site: str = "") -> SiteReply:
+def ask_site(executor: Executor, request: SiteRequest, config: FederationConfig, site: str = "") -> SiteReply:
     """A retry computes the same update, since the attempt's number seeds nothing."""
     for attempt in range(1, config.retries + 2):
         try:
             numbered = request.model_copy(update={"attempt": attempt})
-            return placement.call("train", numbered, SiteReply, config.deadline, site)
+            return executor.call("train", numbered, SiteReply, config.deadline, site)
         except SiteFailure as failure:
             verdict = Verdict(reason=failure.reason, evidence=f"{failure.evidence} (attempt {attempt})")
     return SiteReply(site=request.site, attempt=attempt, failure=verdict)

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from jepaflow.configs.federation import FederationConfig
-from jepaflow.models.objectives.base import Role
+from jepaflow.models.objectives.base import Role, names_with_role
 from jepaflow.tasks.federation.aggregators.registry import aggregate
-from jepaflow.tasks.federation.messages import Entry
 from jepaflow.tasks.federation.server_optimizers import server_step
-from jepaflow.tasks.federation.update import Tensors, having, unpack
+from jepaflow.tasks.federation.update import Tensors, unpack
+from jepaflow.tasks.run.journal import Entry
 from jepaflow.tasks.sharding.store import Store
 
 
@@ -30,15 +30,15 @@ def combine(
     """The new weights and server state. Updates are read one at a time, in site order, whenever they arrived."""
     sent = sorted((entry.site, entry.reply.update, entry.samples) for entry in entries if entry.accepted)
     updates = ((unpack(store.get(str(ref)).tensors, weights, roles, config), samples) for _, ref, samples in sent)
-    buffers = having(roles, Role.BUFFER)
+    buffers = names_with_role(roles, Role.BUFFER)
     merged = aggregate(
         ((update.deltas | update.buffers, samples) for update, samples in updates),
         fitted_to(config, len(sent)) or config,
         buffers,
     )
-    trainable = having(roles, Role.TRAINABLE)
+    trainable = names_with_role(roles, Role.TRAINABLE)
     stepped, server_state = server_step(
         {name: weights[name] for name in trainable}, {name: merged[name] for name in trainable}, server_state, config
     )
-    followed = {name: weights[name] + merged[name] for name in having(roles, Role.EMA)}
+    followed = {name: weights[name] + merged[name] for name in names_with_role(roles, Role.EMA)}
     return {**weights, **stepped, **followed, **{name: merged[name] for name in buffers}}, dict(server_state)

@@ -1,12 +1,13 @@
-"""What the journal says about the sites, as findings."""
+"""What the journal and the sites' traces say about a run, as findings."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.faults.finding import SEVERITIES, Finding, Fix
-from jepaflow.tasks.federation.journal import RoundRecord
-from jepaflow.tasks.federation.messages import Verdict
-from jepaflow.tasks.federation.run import Run
+from jepaflow.tasks.faults.trace import Trace
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.journal import RoundRecord, Verdict
 
 FIXES = {
     "nan": "Look at the site's data for values that are not finite, and at its hardware and precision.",
@@ -27,7 +28,7 @@ FIXES = {
     "hang": "Check the site's machine, storage and link. If it is only slow, raise `federation.deadline`.",
     "refused": "Change the run to fit, or ask the site to change its config.",
     "bad_signature": "Compare the site's key in `federation.sites` with its own. If they agree, someone else wrote it.",
-    "replayed": "Someone put an old answer in the new one's place. Check who can write to the bucket.",
+    "replayed": "Someone put an old response in the new one's place. Check who can write to the bucket.",
     "error": "Mend what the error names, at the site.",
 }
 ROLLBACK_FIX = (
@@ -172,3 +173,21 @@ def _mishaps(run: Run, history: Sequence[RoundRecord]) -> Iterator[Finding]:
             fix = Fix(text="Give it data; for simulated sites, lower `federation.sites` or raise `federation.alpha`.")
             evidence = "It has no sample to train on, and took no part."
             yield Finding(cause="no_samples", severity="warning", site=site.name, evidence=evidence, fix=fix)
+
+
+class SiteTraces:
+    """Joins the sites' traces round by round, in the same way for an unbroken run and a resumed one."""
+
+    def __init__(self, folder: RunFolder, names: Sequence[str]) -> None:
+        self._folder, self._names = folder, names
+        self._traces: dict[str, Trace] = {}
+        self._rounds = 0
+
+    def through(self, last_round: int) -> dict[str, Trace]:
+        for number in range(self._rounds + 1, last_round + 1):
+            for site, name in enumerate(self._names):
+                if (path := self._folder.trace(site, number)).exists():
+                    so_far = [self._traces[name]] if name in self._traces else []
+                    self._traces[name] = Trace.join([*so_far, Trace.load(path)])
+            self._rounds = number
+        return {name: self._traces[name] for name in self._names if name in self._traces}

@@ -1,22 +1,20 @@
-"""Opening the journal with the untrained model, and closing each round in it."""
+"""Opening the journal with the initial weights, closing each round in it, and pruning old rounds from the store."""
 
 import time
 from collections import Counter
 from collections.abc import Sequence
 
-from jepaflow.configs.workspace import RunFolder
+from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.faults.finding import Finding
-from jepaflow.tasks.federation.attempts import quorum
+from jepaflow.tasks.federation.attempts import quorum, site_request
 from jepaflow.tasks.federation.combine import combine, fitted_to
-from jepaflow.tasks.federation.journal import RoundRecord, commit, read_journal, reopen, start_hash
-from jepaflow.tasks.federation.messages import Entry, Verdict
-from jepaflow.tasks.federation.retention import prune
-from jepaflow.tasks.federation.run import Run
-from jepaflow.tasks.federation.screening import damage
+from jepaflow.tasks.federation.screening.screen import damage
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.journal import Entry, RoundRecord, Verdict, commit, read_journal, reopen, start_hash
 from jepaflow.tasks.sharding.store import Store
 
 # One damaging round may be bad luck; this many in a row will not mend themselves.
-MOST_ROLLBACKS_RUNNING = 3
+MAX_ROLLBACKS_RUNNING = 3
 
 
 def open_journal(folder: RunFolder, run: Run) -> RoundRecord:
@@ -54,7 +52,7 @@ def close_round(
         if verdict is None:
             result, outcome = store.put(weights, config.sharding), "applied"
             server_state = store.put(state, config.sharding) if state else None
-        elif any(record.outcome != "rolled_back" for record in history[1 - MOST_ROLLBACKS_RUNNING :]):
+        elif any(record.outcome != "rolled_back" for record in history[1 - MAX_ROLLBACKS_RUNNING :]):
             outcome = "rolled_back"
     record = RoundRecord(
         round=len(history),
@@ -102,3 +100,26 @@ def _mean_metrics(entries: Sequence[Entry]) -> dict[str, float]:
     reports = [entry.reply.metrics for entry in entries if entry.accepted]
     values = {name: [report[name] for report in reports if name in report] for name in sorted(set().union(*reports))}
     return {name: sum(found) / len(found) for name, found in values.items()}
+
+
+def first_kept_round(run: Run, history: Sequence[RoundRecord]) -> int:
+    """From this round on, everything that it takes to recompute and replay a round is kept."""
+    keep = run.config.sharding.keep_rounds
+    return 1 if keep == "all" else max(1, len(history) - keep)
+
+
+def prune(folder: RunFolder, run: Run, history: Sequence[RoundRecord]) -> None:
+    """Call between rounds. The last round's result, which resume and the registered model need, always stays."""
+    first = first_kept_round(run, history)
+    kept: set[str | None] = {history[0].result}
+    for record in history[first - 1 :]:
+        kept |= {record.result, record.server_state}
+    for record in history[first:]:
+        kept |= {ref for entry in record.entries for ref in (entry.reply.update, entry.reply.state)}
+    for site in run.active:
+        kept.add(site_request(folder, history[:first], site).state)
+        kept.add(site_request(folder, history, site).last_update)
+    for path in (folder.store, *map(folder.site_store, run.active)):
+        store = Store(str(path))
+        for ref in set(store.refs()) - kept:
+            store.remove(ref)

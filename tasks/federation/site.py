@@ -2,37 +2,35 @@
 
 import functools
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from jepaflow.configs.section import Value
-from jepaflow.configs.workspace import RunFolder
+from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.batch import Batch
-from jepaflow.models.objectives.base import Objective, Role
+from jepaflow.models.objectives.base import Objective, Role, names_with_role
 from jepaflow.models.seeding import seed_for
-from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.federation.messages import SiteReply, SiteRequest, Verdict
-from jepaflow.tasks.federation.placement import SiteFailure
-from jepaflow.tasks.federation.rehearsal import claimed_samples, corrupt, distorted, failing, repeated, striking
-from jepaflow.tasks.federation.run import Run, load_run
-from jepaflow.tasks.federation.update import Claim, Tensors, Update, having, joined, pack, sent_layout, within
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.experiments.algoperf.adapter import optimizer_for
+from jepaflow.tasks.experiments.algoperf.course import SubmissionContext
+from jepaflow.tasks.federation.injection import claimed_samples, corrupt, distorted, failing, repeated, site_faults
+from jepaflow.tasks.federation.update import Claim, Tensors, Update, pack, sent_layout
+from jepaflow.tasks.run.description import Run, load_run
+from jepaflow.tasks.run.executor import SiteFailure
+from jepaflow.tasks.run.jobs import Heartbeat
+from jepaflow.tasks.run.journal import SiteReply, SiteRequest, Verdict
 from jepaflow.tasks.sharding.store import Store
-from jepaflow.tasks.submissions.adapter import optimizer_for
-from jepaflow.tasks.submissions.course import Course
-from jepaflow.tasks.training.allocator import keep_freed_memory
-from jepaflow.tasks.training.device import autocast
+from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
+from jepaflow.tasks.training.batches import SampleOrder
+from jepaflow.tasks.training.device import autocast, keep_freed_memory
+from jepaflow.tasks.training.distributed.ranks import RankContext, RankFailure, lead
+from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS
 from jepaflow.tasks.training.loop import Training
-from jepaflow.tasks.training.order import SampleOrder
 from jepaflow.tasks.training.proximal import Proximal
-from jepaflow.tasks.training.ranks import RankFailure, Seat, lead
 from jepaflow.tasks.training.recorded import Recorded, train_recorded
-from jepaflow.tasks.training.rehearsal import TRAINING_FAULTS
 from jepaflow.tasks.training.schedule import learning_rate
-
-Heartbeat = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ def train_site(request: SiteRequest, heartbeat: Heartbeat) -> SiteReply:
     began = time.monotonic()
     folder = RunFolder(Path(request.run_folder))
     run = load_run(folder)
-    faults = striking(run, request.site, request.round)
+    faults = site_faults(run, request.site, request.round)
     result = train_locally(run, request, failing(heartbeat, faults, request.attempt, run.local_steps))
     trace = folder.trace(request.site, request.round)
     trace.parent.mkdir(parents=True, exist_ok=True)
@@ -75,7 +73,9 @@ def train_site(request: SiteRequest, heartbeat: Heartbeat) -> SiteReply:
     sent, residual = pack(distorted(result.update, faults, config.seed, request), result.residual, config.federation)
     update = store.put(repeated(sent, faults, store, request), sent_layout(config), claim.metadata())
     corrupt(store, update, faults)
-    state = Store(str(folder.site_store(request.site))).put(result.kept | joined(residual=residual), config.sharding)
+    state = Store(str(folder.site_store(request.site))).put(
+        result.kept | add_prefixes(residual=residual), config.sharding
+    )
     return reply.model_copy(update={"update": update, "state": state, "seconds": time.monotonic() - began})
 
 
@@ -89,13 +89,13 @@ def train_locally(run: Run, request: SiteRequest, heartbeat: Heartbeat) -> Local
         raise SiteFailure("crash" if failure.died else "error", str(failure)) from None
 
 
-def follow_round(order: str, seat: Seat) -> str | None:
+def follow_round(order: str, rank_context: RankContext) -> str | None:
     """The same round in a rank other than 0."""
     given = _RankOrder.model_validate_json(order)
-    return _train(given.run, given.request, lambda: None, seat).recorded.error
+    return _train(given.run, given.request, lambda: None, rank_context).recorded.error
 
 
-def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, seat: Seat) -> LocalResult:
+def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, rank_context: RankContext) -> LocalResult:
     folder, config, site = RunFolder(Path(request.run_folder)), run.config, run.data.sites[request.site]
     torch.set_num_threads(run.environment.threads)
     keep_freed_memory()
@@ -103,24 +103,24 @@ def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, seat: Seat) -> 
     weights = Store(str(folder.store)).get(request.weights).tensors
     state = Store(str(folder.site_store(request.site))).get(request.state).tensors if request.state else {}
 
-    objective = run.untrained().to(seat.device(run.environment.device))
-    objective.load_state_dict({**weights, **within(state, "local")})
+    objective = run.untrained().to(rank_context.device(run.environment.device))
+    objective.load_state_dict({**weights, **strip_prefix(state, "local")})
     samples = Samples(site.train)
     training = _assemble(run, request, objective, samples, heartbeat)
-    training.optimizer.load_state(within(state, "optimizer"))
+    training.optimizer.load_state(strip_prefix(state, "optimizer"))
     faults = [
         injection
         for injection in config.inject
-        if injection.fault in TRAINING_FAULTS and injection.strikes(request.site, site.name, request.round)
+        if injection.fault in TRAINING_FAULTS and injection.applies_to(request.site, site.name, request.round)
     ]
     steps = range((request.round - 1) * run.local_steps, request.round * run.local_steps)
-    with seat.sharing(objective):
+    with rank_context.sharing(objective):
         recorded = train_recorded(training, steps, config, faults, samples, Samples(site.holdout))
 
     trained, roles = objective.weights(), objective.roles()
-    local = {name: trained[name] for name in having(roles, Role.LOCAL)}
-    kept = joined(optimizer=training.optimizer.state(), local=local)
-    return LocalResult(Update.between(weights, trained, roles), kept, within(state, "residual"), recorded)
+    local = {name: trained[name] for name in names_with_role(roles, Role.LOCAL)}
+    kept = add_prefixes(optimizer=training.optimizer.state(), local=local)
+    return LocalResult(Update.between(weights, trained, roles), kept, strip_prefix(state, "residual"), recorded)
 
 
 def _assemble(run: Run, request: SiteRequest, objective: Objective, samples: Samples, heartbeat: Heartbeat) -> Training:
@@ -133,7 +133,7 @@ def _assemble(run: Run, request: SiteRequest, objective: Objective, samples: Sam
 
     total_steps = config.federation.rounds * run.local_steps
     precision, seed = autocast(run.environment.precision, device), seed_for(config.seed, "submission", request.site)
-    course = Course(run.data.spec, len(samples), batch, total_steps, seed, precision)
+    course = SubmissionContext(run.data.spec, len(samples), batch, total_steps, seed, precision)
     return Training(
         objective=objective,
         optimizer=optimizer_for(objective, config, course),

@@ -3,31 +3,28 @@
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from jepaflow.configs.files import strict_json, write_atomically
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import RunFolder
+from jepaflow.configs.support.files import strict_json, write_atomically
+from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.faults.diagnosis import diagnose_run
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.federation.attempts import ask_site
-from jepaflow.tasks.federation.findings import run_findings
-from jepaflow.tasks.federation.journal import RoundRecord, read_journal
-from jepaflow.tasks.federation.messages import Entry, SiteReply, SiteRequest
-from jepaflow.tasks.federation.placement import Placement
-from jepaflow.tasks.federation.preparation import prepare_run
-from jepaflow.tasks.federation.rehearsal import collude
-from jepaflow.tasks.federation.rounds import close_round, open_journal
-from jepaflow.tasks.federation.run import load_run
-from jepaflow.tasks.federation.screening import screen
-from jepaflow.tasks.federation.traces import SiteTraces
+from jepaflow.tasks.federation.findings import SiteTraces, run_findings
+from jepaflow.tasks.federation.loop import aggregate_round, screen_replies
+from jepaflow.tasks.federation.rounds import open_journal
+from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.executor import Executor
+from jepaflow.tasks.run.journal import Entry, RoundRecord, SiteReply, SiteRequest, read_journal
+from jepaflow.tasks.run.preparation import prepare_run
 
 
 @task(name="prepare-data", cache_policy=NO_CACHE)
 def prepare(
-    config: Config, placement: Placement, spec: InputSpec | None = None, unattended: bool = False
+    config: Config, executor: Executor, spec: InputSpec | None = None, unattended: bool = False
 ) -> PreparedData:
-    return prepare_run(config, placement, spec=spec, unattended=unattended)
+    return prepare_run(config, executor, spec=spec, unattended=unattended)
 
 
 @task(name="shard-weights", cache_policy=NO_CACHE)
@@ -36,22 +33,19 @@ def shard_weights(folder: RunFolder) -> RoundRecord:
 
 
 @task(name="train-site", task_run_name="train-site-{request.site}-round-{request.round}", cache_policy=NO_CACHE)
-def train_site(folder: RunFolder, request: SiteRequest, placement: Placement) -> SiteReply:
+def train_site(folder: RunFolder, request: SiteRequest, executor: Executor) -> SiteReply:
     run = load_run(folder)
-    return ask_site(placement, request, run.config.federation, run.data.sites[request.site].name)
+    return ask_site(executor, request, run.config.federation, run.data.sites[request.site].name)
 
 
 @task(name="screen-updates", cache_policy=NO_CACHE)
 def screen_updates(folder: RunFolder, replies: list[SiteReply]) -> list[Entry]:
-    run, history = load_run(folder), read_journal(folder)
-    return screen(folder, run, history, collude(folder, run, history, replies))
+    return screen_replies(folder, replies)
 
 
 @task(name="aggregate", cache_policy=NO_CACHE)
 def aggregate_and_reshard(folder: RunFolder, entries: list[Entry], traces: SiteTraces, began: float) -> RoundRecord:
-    run = load_run(folder)
-    findings = diagnose_run(traces.through(len(read_journal(folder))), run.config)
-    return close_round(folder, run, entries, findings, began)
+    return aggregate_round(folder, entries, traces, began)
 
 
 @task(name="fault-report", cache_policy=NO_CACHE)

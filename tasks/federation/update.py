@@ -10,8 +10,9 @@ from jepaflow.configs.federation import FederationConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.sharding import ShardingConfig
-from jepaflow.models.objectives.base import Role
+from jepaflow.models.objectives.base import Role, names_with_role
 from jepaflow.tasks.federation.compression import compress, decompress
+from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
 
 Tensors = dict[str, Tensor]
 
@@ -38,30 +39,18 @@ class Update:
     @classmethod
     def between(cls, before: Mapping[str, Tensor], after: Mapping[str, Tensor], roles: Mapping[str, Role]) -> "Update":
         return cls(
-            {name: after[name] - before[name] for name in having(roles, Role.TRAINABLE, Role.EMA)},
-            {name: after[name] for name in having(roles, Role.BUFFER)},
+            {name: after[name] - before[name] for name in names_with_role(roles, Role.TRAINABLE, Role.EMA)},
+            {name: after[name] for name in names_with_role(roles, Role.BUFFER)},
         )
 
     def applied_to(self, weights: Mapping[str, Tensor]) -> Tensors:
         return {**weights, **{name: weights[name] + delta for name, delta in self.deltas.items()}, **self.buffers}
 
 
-def having(roles: Mapping[str, Role], *wanted: Role) -> list[str]:
-    return sorted(name for name, role in roles.items() if role in wanted)
-
-
-def within(tensors: Mapping[str, Tensor], part: str) -> Tensors:
-    return {name.removeprefix(f"{part}."): value for name, value in tensors.items() if name.startswith(f"{part}.")}
-
-
-def joined(**parts: Mapping[str, Tensor]) -> Tensors:
-    return {f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
-
-
 def pack(update: Update, residual: Mapping[str, Tensor], config: FederationConfig) -> tuple[Tensors, Tensors]:
     """The tensors to send, and what compression left out, for the site to add next time."""
     payload, residual = compress(update.deltas, residual, config)
-    return joined(delta=payload, buffer=update.buffers), dict(residual)
+    return add_prefixes(delta=payload, buffer=update.buffers), dict(residual)
 
 
 def sent_layout(config: Config) -> ShardingConfig:
@@ -74,12 +63,12 @@ def unpack(
     sent: Mapping[str, Tensor], weights: Mapping[str, Tensor], roles: Mapping[str, Role], config: FederationConfig
 ) -> Update:
     """Raises ValueError unless what was sent has exactly the model's names, shapes and dtypes."""
-    payload, buffers = within(sent, "delta"), within(sent, "buffer")
+    payload, buffers = strip_prefix(sent, "delta"), strip_prefix(sent, "buffer")
     if len(payload) + len(buffers) != len(sent):
         raise ValueError("it holds tensors that are neither deltas nor buffers")
-    moving = having(roles, Role.TRAINABLE, Role.EMA)
+    moving = names_with_role(roles, Role.TRAINABLE, Role.EMA)
     deltas = decompress(payload, {name: torch.Size(weights[name].shape) for name in moving}, config)
-    for found, expected in ((deltas, moving), (buffers, having(roles, Role.BUFFER))):
+    for found, expected in ((deltas, moving), (buffers, names_with_role(roles, Role.BUFFER))):
         if odd := sorted(set(found) ^ set(expected)):
             raise ValueError(f"{odd[0]} is {'not in the model' if odd[0] in found else 'missing'}")
         for name in expected:

@@ -7,9 +7,9 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.federation import KEY_PREFIX
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.workspace import Workspace
 
 
 def coordinator_key_path() -> Path:

@@ -1,13 +1,13 @@
-"""A site's record of each order that it has answered, which is how it knows one that comes again."""
+"""A site's record of each request that it has answered, which is how it knows one that comes again."""
 
 import contextlib
 import os
 import time
 from pathlib import Path
 
-from jepaflow.configs.formats import refuse_later
 from jepaflow.configs.section import Value
-from jepaflow.tasks.remote.letters import Answer, Order, Train
+from jepaflow.configs.support.errors import refuse_later
+from jepaflow.tasks.remote.protocol import Request, Response, Train
 
 
 class Line(Value):
@@ -34,22 +34,22 @@ class Ledger:
             with contextlib.suppress(ValueError):  # a line that a crash cut short
                 self._remember(Line.model_validate_json(text))
 
-    def has_answered(self, order: Order) -> bool:
-        return order.id in self._answered
+    def has_answered(self, request: Request) -> bool:
+        return request.id in self._answered
 
-    def is_overtaken(self, order: Order) -> bool:
+    def is_overtaken(self, request: Request) -> bool:
         """Whether its run has moved on. Only the coordinator's clock is compared, and only with itself."""
-        work = order.work
-        return isinstance(work, Train) and (work.round, order.issued) < self._latest.get(work.run, (0, 0.0))
+        work = request.work
+        return isinstance(work, Train) and (work.round, request.issued) < self._latest.get(work.run, (0, 0.0))
 
-    def record(self, order: Order, answer: Answer) -> None:
+    def record(self, request: Request, response: Response) -> None:
         line = Line(
             time=time.time(),
-            order=order.id,
-            issued=order.issued,
-            outcome=answer.failure.reason if answer.failure else "done",
-            sent=answer.trained.update if answer.trained else answer.sums,
-            **order.work.model_dump(include={"job", "run", "round"}),
+            order=request.id,
+            issued=request.issued,
+            outcome=response.failure.reason if response.failure else "done",
+            sent=response.trained.update if response.trained else response.sums,
+            **request.work.model_dump(include={"job", "run", "round"}),
         )
         with self._path.open("a+b") as file:
             whole = not file.tell() or os.pread(file.fileno(), 1, file.tell() - 1) == b"\n"

@@ -8,16 +8,16 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from jepaflow.configs.evaluation import SpectralConfig
 from jepaflow.configs.explain import explain
 from jepaflow.configs.model import ModelConfig, ViewsConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.site import SiteSettings
-from jepaflow.configs.spectral import SpectralConfig
 from jepaflow.configs.training import TrainConfig
 from jepaflow.models.encoders.registry import ENCODERS
 from jepaflow.models.objectives.registry import OBJECTIVES
-from jepaflow.tasks.remote.letters import Settings
-from jepaflow.tasks.training.optimizers import OPTIMIZERS
+from jepaflow.tasks.remote.protocol import Settings
+from jepaflow.tasks.training.optimizers.base import OPTIMIZERS
 
 # `hf` is left out: it builds whatever network a description names.
 NAMES: dict[str, Collection[str]] = {

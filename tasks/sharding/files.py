@@ -5,8 +5,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.sharding.folders import DiskFolder
 from jepaflow.tasks.sharding.header import build_header, read_header
 from jepaflow.tasks.sharding.manifest import MANIFEST_NAME, Manifest, first_problem, shard_names

@@ -7,11 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from jepaflow.configs.errors import IntegrityError
-from jepaflow.configs.formats import LATER, is_later
 from jepaflow.configs.sharding import MAX_PARITY, MAX_SHARDS
+from jepaflow.configs.support.errors import LATER, IntegrityError, is_later
 from jepaflow.tasks.sharding.header import METADATA_KEY, Header
-from jepaflow.tasks.sharding.placement import MAX_PIECES, PlacedTensor, shard_headers
+from jepaflow.tasks.sharding.layout import MAX_PIECES, PlacedTensor, shard_headers
 
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 32 << 20  # twice the limit on a safetensors header

@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 import fsspec
 
-from jepaflow.configs.credentials import without_credentials
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.outages import Outage, Result, patiently
+from jepaflow.configs.support.credentials import without_credentials
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.retries import Outage, Result, retry_on_outage
 
 ABANDONED_SECONDS = 3600  # object stores have no locks; no writer pauses for so long between two files
 # The waiting is ours: botocore's and s3fs's own retries would multiply it, in silence.
@@ -77,7 +77,7 @@ class Objects:
 
     def _ask(self, call: Callable[[], Result]) -> Result:
         try:
-            return patiently(f"The store at {self.url}", call, self.patience)
+            return retry_on_outage(f"The store at {self.url}", call, self.patience)
         except (Outage, FileNotFoundError):
             raise
         except Exception as error:  # of any library, with any errno: none may pass for a damaged shard

@@ -11,15 +11,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.outages import Outage
 from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.retries import Outage
 from jepaflow.tasks.sharding.folders import DiskFolder, Folder
 from jepaflow.tasks.sharding.manifest import MANIFEST_NAME, SHA256_PATTERN, Manifest, ShardError
 from jepaflow.tasks.sharding.objects import ObjectFolder, Objects
-from jepaflow.tasks.sharding.raw import TORCH_DTYPES, as_raw, bytes_of
 from jepaflow.tasks.sharding.reading import ShardReader, read_manifest
 from jepaflow.tasks.sharding.specs import Bytes
+from jepaflow.tasks.sharding.tensors import TORCH_DTYPES, as_raw, bytes_of
 from jepaflow.tasks.sharding.writing import write_shards
 
 __all__ = ["Manifest", "ShardError", "Store", "Stored"]

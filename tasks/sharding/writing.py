@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.sharding.header import Header
+from jepaflow.tasks.sharding.layout import STRATEGIES, PlacedTensor
 from jepaflow.tasks.sharding.manifest import MAX_MANIFEST_BYTES, Manifest, first_problem
 from jepaflow.tasks.sharding.parity import block_bytes, parity_blocks
-from jepaflow.tasks.sharding.placement import PlacedTensor
 from jepaflow.tasks.sharding.specs import Bytes, Read, TensorSpec, hash_weights
-from jepaflow.tasks.sharding.strategies import STRATEGIES
 
 Span = tuple[str | None, int, int]  # a tensor's name, or None for the shard's header; offset; size
 

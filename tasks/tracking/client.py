@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
-from jepaflow.configs.credentials import without_credentials
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.files import locked
-from jepaflow.configs.outages import patience, patiently
-from jepaflow.configs.workspace import Workspace, turn_telemetry_off
+from jepaflow.configs.support.credentials import without_credentials
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.files import locked
+from jepaflow.configs.support.retries import patience, retry_on_outage
+from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -46,7 +46,7 @@ class _Patient:
         found = getattr(self._client, name)
         if not callable(found):
             return found
-        return lambda *arguments, **options: patiently(SERVER, lambda: found(*arguments, **options))
+        return lambda *arguments, **options: retry_on_outage(SERVER, lambda: found(*arguments, **options))
 
 
 def _with_driver(uri: str) -> str:

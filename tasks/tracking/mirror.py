@@ -15,17 +15,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jepaflow.configs.credentials import without_credentials
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.outages import patience, patiently
 from jepaflow.configs.schema import Config
-from jepaflow.configs.workspace import RunFolder, Workspace
-from jepaflow.tasks.federation.journal import RoundRecord, read_journal
-from jepaflow.tasks.federation.run import Run, load_run
+from jepaflow.configs.support.credentials import without_credentials
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.retries import patience, retry_on_outage
+from jepaflow.configs.support.workspace import RunFolder, Workspace
+from jepaflow.tasks.run.description import Run, load_run
+from jepaflow.tasks.run.journal import RoundEvaluation, RoundRecord, read_journal
+from jepaflow.tasks.run.summary import Summary
 from jepaflow.tasks.sharding.store import Store, check_store
 from jepaflow.tasks.tracking.client import SERVER, experiment_id, ignoring, key_part, mlflow_client
-from jepaflow.tasks.tracking.summary import Summary
-from jepaflow.tasks.verification.evaluation import RoundEvaluation
 
 if TYPE_CHECKING:
     from mlflow.entities import Param
@@ -102,7 +101,7 @@ class Mirror:
 
     def _try_to_send(self) -> None:
         try:
-            patiently(SERVER, self._send_metrics, seconds=0)
+            retry_on_outage(SERVER, self._send_metrics, seconds=0)
         except Exception as error:
             if not self._warned:
                 why = without_credentials(str(error))[:200]
@@ -115,7 +114,7 @@ class Mirror:
         seconds = min(patience(), PARTING_PATIENCE) if summary.status == "failed" else patience()
         if self._sender:
             self._sender.join(min(seconds, threading.TIMEOUT_MAX))
-        patiently(SERVER, lambda: self._close(summary, interrupted), seconds)
+        retry_on_outage(SERVER, lambda: self._close(summary, interrupted), seconds)
 
     def _close(self, summary: Summary, interrupted: bool) -> None:
         folder, client = self._folder, self._client
@@ -141,7 +140,7 @@ class Mirror:
         client.set_terminated(folder.id, "KILLED" if interrupted else "FAILED" if broke else "FINISHED")
 
     def mark_failed(self) -> None:
-        patiently(SERVER, lambda: self._client.set_terminated(self._folder.id, "FAILED"), seconds=0)
+        retry_on_outage(SERVER, lambda: self._client.set_terminated(self._folder.id, "FAILED"), seconds=0)
 
     def _send_metrics(self) -> list[RoundRecord]:
         history = read_journal(self._folder)

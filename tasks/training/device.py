@@ -1,10 +1,12 @@
-"""Where, and in what precision, a site computes."""
+"""Where, in what precision and with what allocator a site computes."""
 
+import ctypes
 import functools
+import platform
 
 import torch
 
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.objectives.base import Precision
 
 
@@ -36,3 +38,16 @@ def choose_precision(setting: str, device: torch.device) -> str:
 
 def autocast(precision: str, device: torch.device) -> Precision:
     return functools.partial(torch.autocast, device.type, torch.bfloat16, enabled=precision == "bfloat16")
+
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGEST_REUSED_BLOCK = 32 << 20  # the most that glibc allows
+MAX_KEPT = 256 << 20
+
+
+def keep_freed_memory() -> None:
+    """By default glibc returns each step's activations to the kernel; faulting them in again is a sixth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED_BLOCK)
+        mallopt(M_TRIM_THRESHOLD, MAX_KEPT)

@@ -7,32 +7,12 @@ from pathlib import Path
 
 import torch
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
-from jepaflow.configs.section import Value
-from jepaflow.configs.torchrun import Torchrun
-from jepaflow.models.statistics.distributed import FEWEST_ROWS
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.torchrun import Torchrun
+from jepaflow.models.statistics.distributed import MIN_ROWS
+from jepaflow.tasks.run.environment import Environment, usable_cores
 from jepaflow.tasks.training.device import choose_device, choose_precision, device_here
-
-
-class Environment(Value):
-    device: str
-    precision: str
-    threads: int
-    ranks: int = 1
-    processor: str
-    torch_build: str
-    release: str
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, minding a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, int(quota) // int(period)))
-    except (OSError, ValueError):
-        return cores
 
 
 def current_environment(config: Config, sites_a_round: int) -> Environment:
@@ -47,13 +27,6 @@ def current_environment(config: Config, sites_a_round: int) -> Environment:
         torch_build=str(torch.__version__),
         release=importlib.metadata.version("jepaflow"),
     )
-
-
-def sites_at_once(environment: Environment) -> int:
-    """As many as fill the cores without oversubscribing them. One fills a GPU, and all of torchrun's ranks."""
-    if environment.device != "cpu" or Torchrun.joined():
-        return 1
-    return max(1, usable_cores() // (environment.threads * environment.ranks))
 
 
 def _sites_device(config: Config) -> torch.device:
@@ -75,10 +48,10 @@ def _ranks(config: Config, device: torch.device) -> int:
         if config.runner.kind != "local" or (config.federation.workers or 1) > 1:
             raise InputError("torchrun: its ranks train one site at a time. Unset runner and federation.workers.")
         ranks, here = torchrun.ranks, torchrun.local_ranks
-    if config.train.batch_size < FEWEST_ROWS * ranks:
+    if config.train.batch_size < MIN_ROWS * ranks:
         raise InputError(
             f"train.batch_size: {ranks} ranks share each batch, and {config.train.batch_size} samples do not go round. "
-            f"Set it to {FEWEST_ROWS * ranks} or more, or lower train.ranks."
+            f"Set it to {MIN_ROWS * ranks} or more, or lower train.ranks."
         )
     if ranks > 1 and device.type == "mps":
         raise InputError("train.ranks: mps is one device. Set train.ranks to 1, or train.device to cpu.")

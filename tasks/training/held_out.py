@@ -11,15 +11,15 @@ from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.faults.recording.split import duplicates
 from jepaflow.tasks.faults.trace import Overlap
+from jepaflow.tasks.training.batches import SampleSource
 from jepaflow.tasks.training.loop import Training
-from jepaflow.tasks.training.source import SampleSource
 
 # A forward pass is a third of a step, so at this spacing validation costs about 0.5% of a run.
 SHORTEST_PERIOD, VALIDATIONS, LONGEST_PERIOD = 50, 8, 500
 # Small batches are joined up to this many samples, or one wrong answer would pass for a trend.
 VALIDATION_SAMPLES = 120
 # The search for duplicates reads at most this many training samples or values, and a quarter as many held-out ones.
-MOST_SAMPLES, MOST_VALUES = 4096, 2**24
+MAX_SAMPLES, MAX_VALUES = 4096, 2**24
 
 
 def validation_due(step: int, total_steps: int) -> bool:
@@ -62,7 +62,7 @@ def check_split(
         Overlap(kind="same_subject", step=first_step, found=int(same_subject.sum()), checked=len(holdout)),
     ]
     if first_step == 0:
-        count = max(64, min(MOST_SAMPLES, MOST_VALUES // _rows(train, 1).numel()))
+        count = max(64, min(MAX_SAMPLES, MAX_VALUES // _rows(train, 1).numel()))
         overlaps += duplicates(_rows(train, count), _rows(holdout, count // 4))
     return overlaps
 

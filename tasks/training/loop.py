@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective, Outcome, Precision
-from jepaflow.tasks.training.optimizers import Optimizer, Turn
+from jepaflow.tasks.training.optimizers.base import Optimizer, StepContext
 
 # With 8 batches of 64, a mean is measured to 4% of its standard deviation; a running mean does little better.
 STATISTICS_BATCHES = 8
@@ -44,7 +44,7 @@ def train(training: Training, steps: range) -> Iterator[Step]:
     objective = training.objective.train()
     for number in steps:
         batch, lr = training.batch(number), training.learning_rate(number)
-        outcome = training.optimizer.step(Turn(number, batch, lr, functools.partial(_backward, training, batch)))
+        outcome = training.optimizer.step(StepContext(number, batch, lr, functools.partial(_backward, training, batch)))
         yield Step(number, batch, outcome, lr, objective.after_step(number, training.total_steps))
 
 

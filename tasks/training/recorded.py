@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from jepaflow.configs.rehearsal import Injection
 from jepaflow.configs.schema import Config
+from jepaflow.configs.training import Injection
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.tasks.faults.recording.recorder import Recorder
 from jepaflow.tasks.faults.recording.representation import mean_cosine
 from jepaflow.tasks.faults.trace import Coverage, Trace
 from jepaflow.tasks.training import loop
+from jepaflow.tasks.training.batches import SampleSource
 from jepaflow.tasks.training.held_out import check_split, validate, validation_due
+from jepaflow.tasks.training.injection.registry import inject_faults
 from jepaflow.tasks.training.loop import Step, Training
-from jepaflow.tasks.training.optimizers import Optimizer, Turn
-from jepaflow.tasks.training.rehearsal import rehearse
-from jepaflow.tasks.training.source import SampleSource
+from jepaflow.tasks.training.optimizers.base import Optimizer, StepContext
 
 # At every step, the cosine alone would cost 0.8% of a small model's training.
 COSINE_PERIOD = 5
@@ -42,14 +42,14 @@ class _BeforeClipping(Optimizer):
         self._optimizer, self._recorder = optimizer, recorder
         self.follows_schedule = optimizer.follows_schedule
 
-    def step(self, turn: Turn) -> Outcome:
+    def step(self, context: StepContext) -> Outcome:
         def observed() -> Outcome:
-            outcome = turn.backward()
+            outcome = context.backward()
             self._recorder.read_gradients()
             return outcome
 
-        self._recorder.lr = turn.lr
-        return self._optimizer.step(replace(turn, backward=observed, show_gradients=self._recorder.read_gradients))
+        self._recorder.lr = context.lr
+        return self._optimizer.step(replace(context, backward=observed, show_gradients=self._recorder.read_gradients))
 
     def to_evaluation_weights(self) -> bool:
         return self._optimizer.to_evaluation_weights()
@@ -68,7 +68,7 @@ def train_recorded(
     The round ends early at an exception, or at a loss that is not finite.
     """
     schedule, objective = training.learning_rate, training.objective
-    training = rehearse(training, faults, config, train, holdout)
+    training = inject_faults(training, faults, config, train, holdout)
     recorder = Recorder(objective, training.optimizer.inner, steps.start, _followers(objective))
     training = replace(training, optimizer=_BeforeClipping(training.optimizer, recorder))
     curves: dict[str, list[float]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Did the encoder measurably learn? A pure function of weights, held-out results and findings."""
+"""The gate: did the encoder measurably learn, against its untrained baseline and its initial weights?"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,27 +8,31 @@ import torch
 from torch import Tensor, nn
 
 from jepaflow.configs.section import Value
+from jepaflow.configs.support.text import listed
+from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.objectives.base import Objective
+from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.evaluation.evaluate import Evaluation
+from jepaflow.tasks.evaluation.held_out import RETRIEVAL
+from jepaflow.tasks.evaluation.scores import MIN_GROUPS, MIN_SAMPLES, Gain, measurable, paired_gain
 from jepaflow.tasks.faults.finding import Finding
-from jepaflow.tasks.verification.evaluation import Evaluation
-from jepaflow.tasks.verification.held_out import MATCHING
-from jepaflow.tasks.verification.scores import Gain, paired_gain
+from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.executor import Executor
+from jepaflow.tasks.run.journal import read_journal
+from jepaflow.tasks.verification.paired import PairedComparison
 
 Result = Literal["pass", "fail", "inconclusive", "skipped"]
 
 # Untrained and healthy encoders spread by tenths of their features' length; collapsed ones by thousandths.
-LEAST_SPREAD = 0.02
+MIN_SPREAD = 0.02
 # Training concentrates features, so RankMe may well fall below the untrained encoder's, but not to a tenth of it.
-LEAST_RANK_SHARE = 0.1
-LEAST_RANK = 1.5
+MIN_RANK_SHARE = 0.1
+MIN_RANK = 1.5
 # Matching goes through a projector or predictor, which can learn while the encoder stands still (a frozen EMA target).
 # A few hundred steps turn an encoder's matrices by tenths of a radian; weight decay alone does not turn them at all.
-LEAST_TURN = 0.02
-# Under these, a bootstrap's interval cannot be relied on.
-FEWEST_SAMPLES = 30
-FEWEST_GROUPS = 4
+MIN_TURN = 0.02
 # With enough samples any difference is significant. A gain must also remove this share of the twin's error.
-LEAST_ERROR_REMOVED = 0.02
+MIN_ERROR_REMOVED = 0.02
 
 
 class Check(Value):
@@ -60,12 +64,12 @@ def verify(
 ) -> Verification:
     """`start` has the weights that training began from. Where those were trained too, `over_start` is the gain."""
     held_out = trained.held_out
-    gain = probe_gain or paired_gain(MATCHING, True, trained.matching, untrained.matching)
-    least_rank = max(LEAST_RANK, LEAST_RANK_SHARE * untrained.spectral.rankme)
+    gain = probe_gain or paired_gain(RETRIEVAL, True, trained.matching, untrained.matching)
+    least_rank = max(MIN_RANK, MIN_RANK_SHARE * untrained.spectral.rankme)
     measured = [
         ("alignment", held_out.cosine_similarity, objective.alignment_threshold, "The cosine of prediction and target"),
-        ("feature_spread", trained.spectral.spread, LEAST_SPREAD, "The embeddings' spread between samples"),
-        ("target_spread", held_out.target_spread, LEAST_SPREAD, "The targets' spread between samples"),
+        ("feature_spread", trained.spectral.spread, MIN_SPREAD, "The embeddings' spread between samples"),
+        ("target_spread", held_out.target_spread, MIN_SPREAD, "The targets' spread between samples"),
         ("rankme", trained.spectral.rankme, least_rank, "The embeddings' effective rank"),
     ]
     checks = (
@@ -84,12 +88,8 @@ def verify(
     )
 
 
-def measurable(gain: Gain) -> bool:
-    return gain.samples >= FEWEST_SAMPLES and gain.groups >= FEWEST_GROUPS
-
-
 def gain_check(gain: Gain, name: str = "gain_over_untrained", rival: str = "untrained") -> Check:
-    least = LEAST_ERROR_REMOVED * (1 - gain.theirs if gain.higher_is_better else gain.theirs)
+    least = MIN_ERROR_REMOVED * (1 - gain.theirs if gain.higher_is_better else gain.theirs)
     low, high = gain.interval
     found = f"{gain.in_words()} {rival} (gain {low:+.3f} to {high:+.3f}, 95%)."
     result: Result
@@ -97,7 +97,7 @@ def gain_check(gain: Gain, name: str = "gain_over_untrained", rival: str = "untr
         result = "inconclusive"
         reason = (
             f"Too little held-out data to tell: {gain.samples} samples in {gain.groups} groups, where "
-            f"{FEWEST_SAMPLES} in {FEWEST_GROUPS} are needed. Add data, or raise data.holdout."
+            f"{MIN_SAMPLES} in {MIN_GROUPS} are needed. Add data, or raise data.holdout."
         )
     elif not gain.gain > least:
         result, reason = "fail", f"No real gain. {found}"
@@ -115,8 +115,8 @@ def gain_check(gain: Gain, name: str = "gain_over_untrained", rival: str = "untr
 
 
 def _at_least(name: str, value: float, threshold: float, subject: str, samples: int) -> Check:
-    if samples < FEWEST_SAMPLES:
-        reason = f"{samples} held-out samples are too few to measure it; {FEWEST_SAMPLES} are needed."
+    if samples < MIN_SAMPLES:
+        reason = f"{samples} held-out samples are too few to measure it; {MIN_SAMPLES} are needed."
         return Check(name=name, result="inconclusive", value=value, threshold=threshold, reason=reason)
     reason = f"{subject} is {value:.3g}, and must reach {threshold:.3g}."
     result: Result = "pass" if value >= threshold else "fail"
@@ -134,9 +134,9 @@ def _moved(encoder: nn.Module, start: nn.Module) -> Check:
     pairs = [(now, then) for now, then in zip(encoder.parameters(), start.parameters(), strict=True) if now.ndim > 1]
     cosines = [torch.cosine_similarity(now.flatten().double(), then.flatten().double(), 0) for now, then in pairs]
     turn = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / len(cosines)
-    reason = f"The encoder's own weights turned by {turn:.2g} radians in training, and must reach {LEAST_TURN}."
-    result: Result = "pass" if turn >= LEAST_TURN else "fail"
-    return Check(name="encoder_moved", result=result, value=turn, threshold=LEAST_TURN, reason=reason)
+    reason = f"The encoder's own weights turned by {turn:.2g} radians in training, and must reach {MIN_TURN}."
+    result: Result = "pass" if turn >= MIN_TURN else "fail"
+    return Check(name="encoder_moved", result=result, value=turn, threshold=MIN_TURN, reason=reason)
 
 
 def _no_critical(findings: Sequence[Finding]) -> Check:
@@ -144,3 +144,29 @@ def _no_critical(findings: Sequence[Finding]) -> Check:
     reason = f"Training went wrong: {', '.join(causes)}." if causes else "No finding is critical."
     result: Result = "fail" if causes else "pass"
     return Check(name="no_critical_finding", result=result, value=len(causes), threshold=0, reason=reason)
+
+
+def run_gate(
+    folder: RunFolder,
+    trained: Evaluation,
+    untrained: Evaluation,
+    probe_gain: Gain | None,
+    findings: Sequence[Finding],
+    executor: Executor,
+) -> Verification:
+    run, history = load_run(folder), read_journal(folder)
+    candidate = candidate_of(folder, run, history[-1])
+    start, over_start = candidate.untrained(), None
+    if run.starting_point:
+        start = candidate.model_copy(update={"weights": history[0].result})
+        seen, scratch = run.starting_point.seen(folder), str(folder.scratch)
+        paired = PairedComparison(
+            (candidate, run.data), (start, run.data), seen, scratch, run.environment.threads, executor
+        )
+        over_start = paired.gain()
+    verification = verify(candidate.load(), start.load(), trained, untrained, probe_gain, findings, over_start)
+    if not trained.absent:
+        return verification
+    reason = f"Not measured at {listed(trained.absent)}: no answer came, or too few samples are held out there."
+    remark = Check(name="all_sites_measured", result="skipped", value=len(trained.absent), threshold=0, reason=reason)
+    return verification.model_copy(update={"checks": (remark, *verification.checks)})

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jepaflow.cli import shards
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import pytest
 import yaml
 
 from jepaflow.cli import site
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.site import load_site
+from jepaflow.configs.support.errors import InputError
 
 
 @pytest.fixture

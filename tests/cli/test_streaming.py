@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.cli.streaming import Counter, write_csv, write_npz
+from jepaflow.cli.inference import Counter, write_csv, write_npz
 
 NAMES = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1), min_size=1, max_size=4)
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.credentials import without_credentials
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
+from jepaflow.configs.support.credentials import without_credentials
+from jepaflow.configs.support.errors import InputError
 
 
 @given(st.text(min_size=1), st.sampled_from(["postgresql+psycopg2", "https", "s3"]))

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.grid import parse_grid
+from jepaflow.configs.search_space import parse_grid
+from jepaflow.configs.support.errors import InputError
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 TEXT = st.text(st.characters(codec="ascii"), max_size=6)

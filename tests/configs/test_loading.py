@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import PRESETS, config_yaml, load_config
+from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.yaml_reader import dump_yaml, parse_yaml
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import config_yaml, load_config
+from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.yaml_reader import parse_yaml
 
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
+from jepaflow.configs.support.errors import InputError
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.search_space import parse_search_space, point_overrides, read_search_space
+from jepaflow.configs.support.errors import InputError
 
 SPACE = {
     "learning_rate": {"min": 1e-4, "max": 1e-2, "scaling": "log"},

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from jepaflow.configs.workspace import Workspace, turn_telemetry_off
-from jepaflow.flows.runtime.prefect_server import prefect_server
+from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
+from jepaflow.flows.runtime.servers.prefect_server import prefect_server
 
 
 @pytest.fixture(scope="session")

@@ -6,16 +6,16 @@ import time
 from pathlib import Path
 
 from jepaflow.configs.loading import load_config
-from jepaflow.flows.runtime.runners import placement_for
-from jepaflow.tasks.federation.messages import SiteReply, SiteRequest
-from jepaflow.tasks.federation.placement import SiteFailure
+from jepaflow.flows.runtime.executors.registry import executor_for
+from jepaflow.tasks.run.executor import SiteFailure
+from jepaflow.tasks.run.journal import SiteReply, SiteRequest
 
-with placement_for(load_config(Path(sys.argv[1]))) as placement:
+with executor_for(load_config(Path(sys.argv[1]))) as executor:
     for line in sys.stdin:
         order, began = json.loads(line), time.monotonic()
         try:
             request = SiteRequest(**order["request"])
-            outcome = {"update": placement.call("train", request, SiteReply, order["deadline"], order["site"]).update}
+            outcome = {"update": executor.call("train", request, SiteReply, order["deadline"], order["site"]).update}
         except SiteFailure as failure:
             outcome = {"reason": failure.reason, "evidence": failure.evidence}
         print("=", json.dumps(outcome | {"seconds": time.monotonic() - began}), flush=True)

@@ -1,8 +1,8 @@
 import pytest
 
-from jepaflow.configs.errors import InputError
-from jepaflow.flows.runtime.deployments import plan_deployments
-from jepaflow.flows.runtime.showing import markdown
+from jepaflow.configs.support.errors import InputError
+from jepaflow.flows.runtime.prefect_ui import markdown
+from jepaflow.flows.runtime.servers.deployments import plan_deployments
 
 
 def test_each_file_is_a_deployment_by_its_absolute_path_beside_one_for_every_flow(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 import jepaflow
 from jepaflow.cli.diagnose import diagnose
 from jepaflow.cli.drill import drill
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.tracking.client import mlflow_client
 
 

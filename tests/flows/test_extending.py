@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import jepaflow
-from jepaflow.tasks.federation.journal import read_journal
+from jepaflow.tasks.run.journal import read_journal
 from jepaflow.tasks.sharding.store import Store
 
 PAGE = Path(__file__).parents[2] / "docs" / "extending.md"

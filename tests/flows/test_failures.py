@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import jepaflow
-from jepaflow.tasks.federation.journal import read_journal
+from jepaflow.tasks.run.journal import read_journal
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.tracking.client import mlflow_client
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-OURS = "from jepaflow.flows.runtime.prefect_database import create_database as make; make(Path(sys.argv[1]))"
+OURS = "from jepaflow.flows.runtime.servers.prefect_database import create_database as make; make(Path(sys.argv[1]))"
 THEIRS = "from prefect.server.database import provide_database_interface as db; asyncio.run(db().create_db())"
 
 

@@ -15,15 +15,15 @@ import psutil
 import pytest
 from sklearn.datasets import load_digits
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
-from jepaflow.configs.workspace import RunFolder
-from jepaflow.flows.runtime.ray_cluster import knock
-from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.flows.runtime.executors.ray_cluster import knock
+from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.experiments.sweep.rounds import rounds_of
 from jepaflow.tasks.federation.attempts import ask_site, site_request
-from jepaflow.tasks.federation.run import plan_run
-from jepaflow.tasks.sweep.rounds import rounds_of
+from jepaflow.tasks.federation.planning import plan_run
 
 from .namespaces import network
 
@@ -107,7 +107,7 @@ def test_two_nodes_with_their_own_data_give_the_weights_of_local_workers(cluster
         site["source"] = str(tmp_path / name / "digits.npz")
         np.savez(site["source"], images=(digits.images[half::2] * 15).astype(np.uint8), labels=digits.target[half::2])
     config = load_config(TINY, {"data.source": None, "federation.sites": sites})
-    with placement_for(config) as workers:
+    with executor_for(config) as workers:
         *_, last = rounds_of(
             RunFolder(tmp_path / "local"),
             plan_run(config, prepare_data(config, tmp_path / "cache")),

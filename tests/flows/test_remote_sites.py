@@ -15,14 +15,14 @@ import pytest
 import yaml
 
 from jepaflow.configs.loading import load_config
-from jepaflow.configs.workspace import RunFolder, Workspace
-from jepaflow.flows.runtime.workers import LocalWorkers
-from jepaflow.tasks.data.dataset import open_dataset
+from jepaflow.configs.support.workspace import RunFolder, Workspace
+from jepaflow.flows.runtime.executors.local import LocalExecutor
+from jepaflow.tasks.data.cache.dataset import open_dataset
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.experiments.sweep.rounds import rounds_of
 from jepaflow.tasks.federation.attempts import ask_site
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.run import plan_run
-from jepaflow.tasks.sweep.rounds import rounds_of
+from jepaflow.tasks.federation.planning import plan_run
+from jepaflow.tasks.run.journal import read_journal
 
 from .namespaces import network
 from .servers import S3Server
@@ -161,7 +161,7 @@ def test_local_workers_that_miss_the_same_rounds_reach_the_same_weights(study, t
     sources = {site.name: {"source": str(prepared_folder(site))} for site in study.sites}
     config = load_config(CONFIG | {"federation": CONFIG["federation"] | {"sites": sources}, "inject": inject})
     run, rejoined = plan_run(config, prepare_data(config, tmp_path / "cache")), max(missed) + 1
-    with closing(LocalWorkers()) as workers:
+    with closing(LocalExecutor()) as workers:
         ask = partial(map, lambda request: ask_site(workers, request, config.federation))
         history = list(islice(rounds_of(RunFolder(tmp_path / "run"), run, ask), rejoined + 1))
     assert [record.weights_hash for record in history] == [each.weights_hash for each in study.history[: rejoined + 1]]

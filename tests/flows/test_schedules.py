@@ -20,9 +20,9 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.workspace import Workspace
+from jepaflow.tasks.run.summary import Summary
 from jepaflow.tasks.tracking.client import mlflow_client
-from jepaflow.tasks.tracking.summary import Summary
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 JEPAFLOW = [sys.executable, "-P", "-m", "jepaflow"]

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 import jepaflow
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
-from jepaflow.configs.outages import Outage
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.run import load_run
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.retries import Outage
+from jepaflow.tasks.audit.audit import audit
+from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.journal import read_journal
 from jepaflow.tasks.sharding.objects import Objects
 from jepaflow.tasks.sharding.store import Store, check_store
 from jepaflow.tasks.tracking.client import experiment_id, mlflow_client
-from jepaflow.tasks.verification.audit import audit
 
 from ..tasks.conftest import SmallFederation
 from .servers import PostgresServer, S3Server, free_ports

@@ -9,7 +9,7 @@ import pytest
 import jepaflow
 from jepaflow.cli.sweep import sweep
 from jepaflow.configs.loading import load_config
-from jepaflow.flows.runtime.runners import placement_for
+from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.tasks.tracking.client import mlflow_client
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
@@ -51,7 +51,7 @@ def update_params(workload, current_param_container, model_state, batch, optimiz
 
 @pytest.fixture(scope="module", autouse=True)
 def shared_workers(workspace):
-    with placement_for(load_config(TINY)):
+    with executor_for(load_config(TINY)):
         yield
 
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from jepaflow.configs.workspace import Workspace
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.run import load_run
+from jepaflow.configs.support.workspace import Workspace
+from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.journal import read_journal
 
 from .namespaces import network
 

@@ -2,10 +2,10 @@ import socket
 
 import pytest
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.schedule import NotifyConfig
-from jepaflow.tasks.housekeeping import webhook
-from jepaflow.tasks.housekeeping.webhook import Notice, notify, webhook_url
+from jepaflow.configs.support.errors import InputError
+from jepaflow.tasks.cleanup import webhook
+from jepaflow.tasks.cleanup.webhook import Notice, notify, webhook_url
 
 REJECTED = Notice(name="<!channel> é", status="rejected", reason="No gain.")
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from jepaflow.models.encoders.halving import HalvingConv
+from jepaflow.models.encoders.convnet import HalvingConv
 
 
 @given(count=st.integers(1, 3), channels=st.integers(1, 3), height=st.integers(1, 6), width=st.integers(1, 6))

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.model import ModelConfig
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.masks import BlockMasks
 
 

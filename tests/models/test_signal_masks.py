@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from jepaflow.configs.model import ModelConfig
 from jepaflow.models.encoders.registry import build_encoder
 from jepaflow.models.inputs import InputSpec
-from jepaflow.models.signal_masks import SpanMasks
+from jepaflow.models.masks import SpanMasks
 
 
 def seeded():

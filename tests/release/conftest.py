@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from jepaflow.cli.main import app
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.workspace import Workspace
 
 ARCHIVES = sorted(Path(__file__).parent.glob("workspace-*.tar.xz"))
 MADE_AT = "/tmp/jepaflow-release"

@@ -9,44 +9,49 @@ from pathlib import Path
 import pytest
 
 from jepaflow import InputError, IntegrityError
-from jepaflow.configs.formats import is_later
 from jepaflow.configs.site import load_site
-from jepaflow.tasks.data.dataset import MARKER, open_dataset
-from jepaflow.tasks.federation.journal import record_path
+from jepaflow.configs.support.errors import is_later
+from jepaflow.tasks.data.cache.dataset import MARKER, open_dataset
+from jepaflow.tasks.registry.card import ExportMetadata
 from jepaflow.tasks.remote.ledger import Ledger
+from jepaflow.tasks.run.journal import record_path
 from jepaflow.tasks.sharding import files
-from jepaflow.tasks.tracking.blueprint import Blueprint
 from jepaflow.tasks.tracking.client import mlflow_client
 
 ROOT = Path(__file__).parents[2]
 # A later release may change anything but the name of this key.
 LATER = {"format": 1000, "points": "of another shape"}
 READ_AS_VALUES = {
-    "a run's start": "tasks.federation.run:Run",
-    "an evaluation": "tasks.verification.evaluation:RoundEvaluation",
-    "a summary": "tasks.tracking.summary:Summary",
-    "a run's inputs": "tasks.housekeeping.skipping:Inputs",
-    "a trial": "tasks.sweep.results:TrialResult",
-    "a model": "tasks.tracking.card:ModelCard",
+    "a run's start": "tasks.run.description:Run",
+    "an evaluation": "tasks.run.journal:RoundEvaluation",
+    "a summary": "tasks.run.summary:Summary",
+    "a run's inputs": "tasks.cleanup.skipping:Inputs",
+    "a trial": "tasks.experiments.sweep.results:TrialResult",
+    "a model": "tasks.registry.card:ModelCard",
     "a site's data": "tasks.data.at_site:PreparedSite",
 }
 FORMATS = READ_AS_VALUES | {
-    "a round": "tasks.federation.journal:RoundRecord",
+    "a round": "tasks.run.journal:RoundRecord",
     "shards": "tasks.sharding.manifest:Manifest",
-    "a submission's state": "tasks.submissions.state:FORMAT",
+    "a submission's state": "tasks.experiments.algoperf.state:FORMAT",
     "a trace": "tasks.faults.trace:Trace",
-    "prepared data": "tasks.data.dataset:Description",
-    "an export": "tasks.tracking.blueprint:Blueprint",
-    "a champion's move": "tasks.tracking.champion:Move",
+    "prepared data": "tasks.data.cache.dataset:Description",
+    "an export": "tasks.registry.card:ExportMetadata",
+    "a champion's move": "tasks.registry.champion:Move",
     "a site's config": "configs.site:SiteSettings",
     "a site's ledger": "tasks.remote.ledger:Line",
-    "an order": "tasks.remote.letters:Order",
-    "an answer": "tasks.remote.letters:Answer",
+    "an order": "tasks.remote.protocol:Request",
+    "an answer": "tasks.remote.protocol:Response",
 }
 # These are within one of the above, or are written for users and never read back.
 NOT_READ_ALONE = {
-    *("tasks.data.prepared", "tasks.workloads.trial"),
-    *("tasks.check.cells", "tasks.drill.score", "tasks.sweep.summary", "tasks.housekeeping.webhook"),
+    *("tasks.data.prepared", "tasks.experiments.workloads.trial"),
+    *(
+        "tasks.experiments.check.cells",
+        "tasks.experiments.drill.score",
+        "tasks.experiments.sweep.summary",
+        "tasks.cleanup.webhook",
+    ),
 }
 
 
@@ -85,7 +90,12 @@ def test_a_later_value_is_told_from_a_damaged_one(name, tmp_path):
 
 @pytest.mark.parametrize(
     "read",
-    [Ledger, load_site, lambda path: Blueprint.parse(path.read_text(), path), lambda path: open_dataset(path.parent)],
+    [
+        Ledger,
+        load_site,
+        lambda path: ExportMetadata.parse(path.read_text(), path),
+        lambda path: open_dataset(path.parent),
+    ],
     ids=["ledger", "site", "export", "prepared data"],
 )
 def test_other_later_files_are_refused(read, tmp_path):

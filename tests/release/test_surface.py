@@ -23,31 +23,30 @@ from jepaflow.cli import result
 from jepaflow.cli.main import COMMANDS
 from jepaflow.cli.run import EXIT_CODES
 from jepaflow.configs.explain import sections_in
-from jepaflow.configs.loading import PRESETS
+from jepaflow.configs.loading import PRESETS, WORKLOADS
 from jepaflow.configs.schema import Config
 from jepaflow.configs.site import SiteSettings
-from jepaflow.configs.workload_files import WORKLOADS
-from jepaflow.flows.runtime.deployments import FLOWS
+from jepaflow.flows.runtime.servers.deployments import FLOWS
 from jepaflow.model import Model
 from jepaflow.models.encoders.registry import ENCODERS
 from jepaflow.models.objectives.registry import OBJECTIVES
-from jepaflow.tasks.check.cells import Matrix
-from jepaflow.tasks.drill.score import Score
+from jepaflow.tasks.cleanup.webhook import Notice
+from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.probes import Probe
+from jepaflow.tasks.evaluation.scores import Gain
+from jepaflow.tasks.evaluation.spectral.measures import SpectralMeasures
+from jepaflow.tasks.experiments.check.cells import Matrix
+from jepaflow.tasks.experiments.drill.score import Score
+from jepaflow.tasks.experiments.sweep.summary import SweepSummary
 from jepaflow.tasks.faults.finding import Finding, Fix
 from jepaflow.tasks.faults.watch import Watch
 from jepaflow.tasks.federation.aggregators.registry import AGGREGATORS
-from jepaflow.tasks.federation.rehearsal import SITE_FAULTS
-from jepaflow.tasks.housekeeping.webhook import Notice
-from jepaflow.tasks.spectral.measures import SpectralMeasures
-from jepaflow.tasks.sweep.summary import SweepSummary
-from jepaflow.tasks.tracking.summary import Status, Summary
-from jepaflow.tasks.training.optimizers import OPTIMIZERS
-from jepaflow.tasks.training.rehearsal import TRAINING_FAULTS
-from jepaflow.tasks.verification.contest import Contest
+from jepaflow.tasks.federation.injection import SITE_FAULTS
+from jepaflow.tasks.run.summary import Status, Summary
+from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS
+from jepaflow.tasks.training.optimizers.base import OPTIMIZERS
+from jepaflow.tasks.verification.champion import ChampionComparison
 from jepaflow.tasks.verification.gate import Check, Verification
-from jepaflow.tasks.verification.head import Head
-from jepaflow.tasks.verification.probes import Probe
-from jepaflow.tasks.verification.scores import Gain
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt")
@@ -65,7 +64,7 @@ RECORDS = {
     "gain": Gain,
     "probes": Probe,
     "spectral": SpectralMeasures,
-    "champion": Contest,
+    "champion": ChampionComparison,
     "faults": Finding,
     "fix": Fix,
     "notify.webhook": Notice,

@@ -10,18 +10,17 @@ from safetensors.torch import load_file
 
 import jepaflow
 from jepaflow.configs.loading import load_config
-from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.cleanup.skipping import Inputs, NothingToDo
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.evaluation.seen import trained_on
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.federation.attempts import site_request
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.run import Run
 from jepaflow.tasks.federation.site import train_locally
-from jepaflow.tasks.housekeeping.skipping import Inputs, NothingToDo
-from jepaflow.tasks.sharding.hashing import weights_hash
-from jepaflow.tasks.tracking.champion import moves
-from jepaflow.tasks.tracking.origin import origin_of, start_of
-from jepaflow.tasks.verification.evaluation import RoundEvaluation
-from jepaflow.tasks.verification.seen import trained_on
+from jepaflow.tasks.registry.champion import moves
+from jepaflow.tasks.registry.initial_weights import initial_weights, resolve_init
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.journal import RoundEvaluation, read_journal
+from jepaflow.tasks.sharding.tensors import weights_hash
 
 
 def stored_summary(kept):
@@ -105,7 +104,7 @@ def test_its_model_gives_the_same_embeddings_and_predictions(kept):
 def test_a_run_can_start_from_its_model(kept, source):
     run = moved_run(kept)
     init = source if source == "champion" else str(kept.home / source)
-    start = start_of(origin_of(load_config(run.config, {"model.init": init})), run.data)
+    start = initial_weights(resolve_init(load_config(run.config, {"model.init": init})), run.data)
     last = read_journal(kept.folder)[-1]
     trained = load_file(next(kept.workspace.mlflow_artifacts.rglob("objective.safetensors")))
     assert weights_hash(trained) == last.weights_hash

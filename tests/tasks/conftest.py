@@ -5,14 +5,15 @@ import pytest
 import torch
 
 from jepaflow.configs.loading import load_config
-from jepaflow.configs.workspace import RunFolder
+from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.federation.attempts import round_requests
-from jepaflow.tasks.federation.rehearsal import collude
+from jepaflow.tasks.federation.injection import collude
+from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.federation.rounds import close_round, open_journal
-from jepaflow.tasks.federation.run import plan_run, save_run
-from jepaflow.tasks.federation.screening import screen
+from jepaflow.tasks.federation.screening.screen import screen
 from jepaflow.tasks.federation.site import train_site
+from jepaflow.tasks.run.description import save_run
 from jepaflow.tasks.sharding.store import Store
 
 SMALL = {
@@ -80,10 +81,10 @@ def small_federation(tmp_path_factory):
 
 @pytest.fixture
 def submission(tmp_path):
-    """Writes `submissions/adamw.py` with some of its text replaced, and gives the new file's path."""
+    """Writes `experiments/algoperf/adamw.py` with some of its text replaced, and gives the new file's path."""
 
     def written(changes=None, name="changed.py"):
-        text = (Path(__file__).parent / "submissions" / "adamw.py").read_text()
+        text = (Path(__file__).parent / "experiments" / "algoperf" / "adamw.py").read_text()
         for old, new in (changes or {}).items():
             assert old in text
             text = text.replace(old, new)

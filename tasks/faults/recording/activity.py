@@ -9,10 +9,10 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.hooks import RemovableHandle
 
 # A live unit that fires on one sample in five is silent on 16 of them less than 3 times in 100.
-FEWEST_SAMPLES = 16
-MOST_SAMPLES = 32
+MIN_SAMPLES = 16
+MAX_SAMPLES = 32
 # Most of a narrower layer can be silent by the luck of its first weights, so it counts only when all of it is.
-FEWEST_UNITS = 16
+MIN_UNITS = 16
 # Rounding error, after a normalisation has magnified it.
 SAME_OUTPUT = 1e-3
 CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _NormBase, nn.GroupNorm)
@@ -61,7 +61,7 @@ class Activity:
                 self._rectified.add(self._latest[0])
         elif isinstance(module, CHANNELS_FIRST + CHANNELS_LAST) and output.ndim > 1 and output.numel():
             self._latest = module, output
-            units = output.detach()[:MOST_SAMPLES]
+            units = output.detach()[:MAX_SAMPLES]
             if _no_signal(units):
                 return
             units = units.movedim(1, -1) if isinstance(module, CHANNELS_FIRST) else units
@@ -80,7 +80,7 @@ class Activity:
         """
         shares = {}
         for module, (peak, samples) in list(self._peaks.items()):
-            if samples < FEWEST_SAMPLES:
+            if samples < MIN_SAMPLES:
                 continue
             del self._peaks[module]
             silent = peak <= 0
@@ -89,7 +89,7 @@ class Activity:
                 if weight is None or weight.grad is None or len(weight) != len(silent):
                     continue
                 silent &= ~weight.grad.reshape(len(silent), -1).any(1)
-            if len(silent) >= FEWEST_UNITS or silent.all():
+            if len(silent) >= MIN_UNITS or silent.all():
                 shares[module] = int(silent.sum()) / len(silent)
         return shares
 

@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from jepaflow.tasks.faults.recording.activity import is_plain
 
 # Forward passes in one step that are remembered: several views, or several batches of an accumulation.
-MOST_PASSES = 8
+MAX_PASSES = 8
 
 
 class LastPass:
@@ -19,7 +19,7 @@ class LastPass:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._known = {id(module) for module in model.modules()}
-        self._inputs: deque[Tensor] = deque(maxlen=MOST_PASSES)
+        self._inputs: deque[Tensor] = deque(maxlen=MAX_PASSES)
         self._output: Tensor | None = None
         self._heard = False
         self._hook = register_module_forward_hook(self._ran)

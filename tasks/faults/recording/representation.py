@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from jepaflow.models.statistics.rank import effective_rank
+from jepaflow.models.statistics.spectrum import effective_rank
 from jepaflow.tasks.faults.trace import Representation
 
 # The rank comes from an eigendecomposition that is cubic in this.
-MOST_SAMPLES = 64
+MAX_SAMPLES = 64
 # bfloat16 keeps 8 bits, so a direction under 2⁻⁸ of the strongest may be rounding alone.
 ROUNDING = 2**-8
 
@@ -22,7 +22,7 @@ def mean_cosine(prediction: Tensor, target: Tensor) -> float:
 
 def _centred(batch: Tensor) -> tuple[Tensor, float, float]:
     """[B, ...] → the centred rows, their variance and their spread."""
-    rows = batch.detach()[:MOST_SAMPLES].cpu().double()
+    rows = batch.detach()[:MAX_SAMPLES].cpu().double()
     rows = rows.reshape(len(rows), -1)
     centred = rows - rows.mean(0)
     variance, power = float(centred.square().mean()), float(rows.square().mean())

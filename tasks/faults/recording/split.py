@@ -11,7 +11,7 @@ from torch import Tensor
 from jepaflow.tasks.faults.trace import Overlap
 
 # Near duplicates are sought for this many held-out samples, in a random projection of this width.
-MOST_QUERIES, WIDTH, CHUNK = 1024, 128, 4096
+MAX_QUERIES, WIDTH, CHUNK = 1024, 128, 4096
 # A near duplicate is this much nearer than the tenth neighbour. Under 1% of distinct digits or garments are.
 NEAR, NEIGHBOURS = 0.3, 10
 # A chance this small stays small even though it was worked out as if the columns were independent.
@@ -33,7 +33,7 @@ def duplicates(train: Tensor, held_out: Tensor) -> list[Overlap]:
     exact = Overlap(kind="exact_duplicates", found=found, checked=len(copied), by_chance=recurring * len(copied))
     distinct = list({digest: row for row, digest in enumerate(digests)}.values())
     queries = np.flatnonzero(~copied)
-    queries = queries[:: max(1, -(-len(queries) // MOST_QUERIES))]
+    queries = queries[:: max(1, -(-len(queries) // MAX_QUERIES))]
     if len(distinct) < 2 * NEIGHBOURS or not len(queries):
         return [exact]
     return [exact, _near_duplicates(_project(train)[distinct], _project(held_out[queries]))]

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from jepaflow.tasks.faults.finding import Finding, Fix
 from jepaflow.tasks.faults.history import History, listed
 
-FEWEST_UPDATES = 3
+MIN_UPDATES = 3
 
 
 def batchnorm_eval_mode(history: History) -> Iterator[Finding]:
     points = [point for point in history.trace.points if point.eval_mode]
     updates = sum(point.eval_mode for point in points)
-    if updates >= FEWEST_UPDATES:
+    if updates >= MIN_UPDATES:
         names = next((shot.idle_norms for shot in history.trace.snapshots if shot.idle_norms), ("A BatchNorm",))
         yield Finding(
             cause="batchnorm_eval_mode",

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from jepaflow.tasks.faults.finding import Finding, Fix
-from jepaflow.tasks.faults.history import FEWEST_STEPS, History
+from jepaflow.tasks.faults.history import MIN_STEPS, History
 from jepaflow.tasks.faults.trace import Representation, Snapshot
 
 # A healthy I-JEPA's pooled features dip to a spread of 0.03 before they part again; at 0.001 nothing is left to part.
@@ -12,7 +12,7 @@ CONSTANT, BEYOND_RECOVERY = 0.01, 1e-3
 # A BatchNorm keeps the features' spread up while the targets shrink to a point. A healthy dip is up to 15-fold.
 SHRUNK, VANISHED = 40, 200
 # Shares of the rank that a batch could have. Untrained transformers, the lowest of the healthy, use a fifth of it.
-FEW_DIRECTIONS, LOW_RANK, FEWEST_POSSIBLE = 1 / 8, 1 / 10, 15
+FEW_DIRECTIONS, LOW_RANK, MIN_POSSIBLE = 1 / 8, 1 / 10, 15
 
 
 def _spread(batch: Representation) -> float:
@@ -33,7 +33,7 @@ def collapse(history: History) -> Iterator[Finding]:
         return None if batch is None else _spread(batch) < CONSTANT or shrinkage(batch) > SHRUNK
 
     run = history.lasting(constant)
-    if not run or not (last := run[-1].representation) or history.length < FEWEST_STEPS // 2:
+    if not run or not (last := run[-1].representation) or history.length < MIN_STEPS // 2:
         return
     evidence = f"Different samples' outputs differ by {_spread(last):.2%} of their length"
     if shrinkage(last) > SHRUNK:
@@ -41,7 +41,7 @@ def collapse(history: History) -> Iterator[Finding]:
     certain = _spread(last) < BEYOND_RECOVERY or shrinkage(last) > VANISHED
     yield Finding(
         cause="collapse",
-        severity="critical" if certain and run[-1].step - run[0].step >= FEWEST_STEPS else "warning",
+        severity="critical" if certain and run[-1].step - run[0].step >= MIN_STEPS else "warning",
         step=run[0].step,
         evidence=evidence + ("." if last.cosine is None else f", at a prediction–target cosine of {last.cosine:.3f}."),
         fix=Fix(text="Restore what keeps samples apart: the regulariser, or the stop-gradient and the EMA target."),
@@ -53,7 +53,7 @@ def dimensional_collapse(history: History) -> Iterator[Finding]:
 
     def narrow(snapshot: Snapshot) -> bool | None:
         batch = snapshot.representation
-        if batch is None or batch.full_rank < FEWEST_POSSIBLE:
+        if batch is None or batch.full_rank < MIN_POSSIBLE:
             return None
         fell = batch.effective_rank < min(LOW_RANK * batch.full_rank, highest / 5)
         return batch.spread >= CONSTANT and (fell or batch.used_rank <= FEW_DIRECTIONS * batch.full_rank)

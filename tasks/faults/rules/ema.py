@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 
 from jepaflow.tasks.faults.finding import Finding, Fix
-from jepaflow.tasks.faults.history import FEWEST_STEPS, History, median
+from jepaflow.tasks.faults.history import MIN_STEPS, History, median
 from jepaflow.tasks.faults.trace import Snapshot
 
 # A target that closes half its gap in a step averages two steps: it holds nothing still.
 COPYING = 0.45
 # A target that closes under this share of its gap in the whole run stays the untrained network.
-LEAST_TRAVEL = 0.05
+MIN_TRAVEL = 0.05
 # Momentum schedules end at 1, so the target rightly comes to rest in the last part of a run.
 RESTING_FROM = 0.8
 
@@ -18,11 +18,11 @@ def ema_misconfigured(history: History) -> Iterator[Finding]:
     def lasting(holds: Callable[[float], bool]) -> list[Snapshot]:
         return history.lasting(lambda shot: None if shot.ema_rate is None else holds(shot.ema_rate))
 
-    if history.length < FEWEST_STEPS:
+    if history.length < MIN_STEPS:
         return
     planned = history.trace.planned_steps
     measured = sum(snapshot.ema_rate is not None for snapshot in history.snapshots)
-    frozen, slow = lasting(lambda rate: rate == 0), lasting(lambda rate: rate * (planned or 1e9) < LEAST_TRAVEL)
+    frozen, slow = lasting(lambda rate: rate == 0), lasting(lambda rate: rate * (planned or 1e9) < MIN_TRAVEL)
     if run := lasting(lambda rate: rate >= COPYING):
         kind, result = "too_fast", "so it is a copy of the online network"
     elif (run := frozen) and run[0].step < RESTING_FROM * (planned or history.length):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from jepaflow.tasks.faults.finding import Finding, Fix
 from jepaflow.tasks.faults.history import STALLED, History, fall, median
 
-FEWEST_VALIDATIONS = 4
+MIN_VALIDATIONS = 4
 # The held-out loss has turned when it is this share above its best, and the training loss this share below.
 TURNED = 0.2
 # As shares of the first loss: a held-out loss that matters, and a training loss that has nothing left to learn.
@@ -35,7 +35,7 @@ def _best_and_last(curve: list[tuple[int, float]]) -> tuple[int, float, float]:
 
 def _by_loss(history: History) -> tuple[int, str] | None:
     curve = [(it.step, it.loss) for it in history.trace.validations if it.loss is not None and math.isfinite(it.loss)]
-    if len(curve) < FEWEST_VALIDATIONS:
+    if len(curve) < MIN_VALIDATIONS:
         return None
     step, best, last = _best_and_last(curve)
     start, then, end = max(history.losses[0], history.first_loss), history.loss_near(step, 20), history.last_loss
@@ -53,7 +53,7 @@ def _by_loss(history: History) -> tuple[int, str] | None:
 def _by_accuracy(history: History) -> tuple[int, str] | None:
     measured = [(it.step, it.accuracy) for it in history.trace.validations]
     curve = [(step, -accuracy) for step, accuracy in measured if accuracy is not None and math.isfinite(accuracy)]
-    if len(curve) < FEWEST_VALIDATIONS:
+    if len(curve) < MIN_VALIDATIONS:
         return None
     step, best, last = _best_and_last(curve)
     whole = 100 if best < -1 else 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jepaflow.tasks.faults.finding import Finding, Fix
-from jepaflow.tasks.faults.history import FEWEST_STEPS, STALLED, History, fall, learning_matrices, median, stride
+from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall, learning_matrices, median, stride
 from jepaflow.tasks.faults.rules.dead_units import MOSTLY_DEAD, deadest
 from jepaflow.tasks.faults.trace import Snapshot
 
@@ -149,7 +149,7 @@ def warming_up(history: History) -> bool:
 
 def lr_too_low(history: History) -> Iterator[Finding]:
     run = crawl(history)
-    if history.length < FEWEST_STEPS or not run:
+    if history.length < MIN_STEPS or not run:
         return
     moves = (
         f"a step moves the typical weight matrix by {median(map(stride, run)):.1e} of its size (0.001 to 0.03 is usual)"

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 
 from jepaflow.tasks.faults.finding import Finding, Fix
-from jepaflow.tasks.faults.history import FEWEST_STEPS, History
+from jepaflow.tasks.faults.history import MIN_STEPS, History
 
-FEWEST_STALE = 3
+MIN_STALE = 3
 # A GradScaler throws away one gradient for each halving of its scale, which starts at 2¹⁶.
-MOST_DISCARDED = 16
+MAX_DISCARDED = 16
 # Nobody accumulates gradients for longer.
 LONGEST_ACCUMULATION = 1024
 
@@ -16,7 +16,7 @@ LONGEST_ACCUMULATION = 1024
 def missing_zero_grad(history: History) -> Iterator[Finding]:
     points = list(itertools.dropwhile(lambda point: not point.stale, history.trace.points))
     stale = sum(point.stale for point in points)
-    if stale >= FEWEST_STALE:
+    if stale >= MIN_STALE:
         yield Finding(
             cause="code_bug",
             kind="missing_zero_grad",
@@ -33,8 +33,8 @@ def missing_step(history: History) -> Iterator[Finding]:
     for idle, stretch in itertools.groupby(points, key=lambda point: not point.updates):
         run = list(stretch)
         steps, discarded = sum(point.steps for point in run), sum(point.discarded for point in run)
-        never = len(run) == len(points) and history.finished and steps >= FEWEST_STEPS // 2
-        lost = discarded > MOST_DISCARDED
+        never = len(run) == len(points) and history.finished and steps >= MIN_STEPS // 2
+        lost = discarded > MAX_DISCARDED
         if idle and (lost or never or steps > LONGEST_ACCUMULATION):
             thrown = f", and {discarded} gradients were cleared unused" if discarded else ""
             yield Finding(

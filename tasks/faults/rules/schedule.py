@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jepaflow.tasks.faults.finding import Finding, Fix
-from jepaflow.tasks.faults.history import FEWEST_STEPS, STALLED, History, fall
+from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall
 from jepaflow.tasks.faults.rules.learning_rate import cliff, never_moved, warming_up
 
 # A rate under this share of its peak has stopped training. A cosine spends 9% of a run there, and tenfold drops at a
@@ -25,7 +25,7 @@ def _finding(kind: str, step: int, evidence: str, fix: str = _PACE) -> Finding:
 
 
 def scheduler_misconfigured(history: History) -> Iterator[Finding]:
-    if history.length >= FEWEST_STEPS and np.isfinite(history.rates).all():
+    if history.length >= MIN_STEPS and np.isfinite(history.rates).all():
         found = (check(history) for check in (_never_rose, _spent_early, _swings, _grows))
         yield from [finding for finding in found if finding][:1]
 
@@ -52,7 +52,7 @@ def _spent_early(history: History) -> Finding | None:
     length = max(end, history.trace.planned_steps or 0)
     # Where the run's length is known, the steps that are still to come would be spent too.
     idle, abrupt = (length - steps[spent]) / length, steps[spent] - steps[high] < ABRUPT * length
-    if end - steps[spent] < FEWEST_STEPS // 2 or idle < (IDLE_AFTER_ABRUPT if abrupt else IDLE):
+    if end - steps[spent] < MIN_STEPS // 2 or idle < (IDLE_AFTER_ABRUPT if abrupt else IDLE):
         return None
     if _waited_for_a_plateau(history, high):
         return None
@@ -73,7 +73,7 @@ def _waited_for_a_plateau(history: History, high: int) -> bool:
 
 def _swings(history: History) -> Finding | None:
     """Past its length, a cosine climbs back the way it came. Warm restarts jump, and cyclic rates start low."""
-    rates = history.rates[history.weights == 1] if (history.weights[:FEWEST_STEPS] == 1).all() else history.rates[:0]
+    rates = history.rates[history.weights == 1] if (history.weights[:MIN_STEPS] == 1).all() else history.rates[:0]
     if not len(rates) or rates[0] < 0.9 * rates.max() or not (low := np.flatnonzero(rates < rates[0] / 10)).size:
         return None
     back = np.flatnonzero(rates[low[0] :] > 0.9 * rates[0])

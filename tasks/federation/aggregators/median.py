@@ -6,9 +6,8 @@ from torch import Tensor
 
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.tasks.federation.aggregators.mixing import mixed
-from jepaflow.tasks.federation.aggregators.stack import stacked
 from jepaflow.tasks.federation.aggregators.trimmed_mean import trimming
-from jepaflow.tasks.federation.aggregators.updates import Updates
+from jepaflow.tasks.federation.aggregators.updates import Updates, stacked
 
 
 def median(updates: Updates, config: FederationConfig, buffers: Collection[str]) -> dict[str, Tensor]:

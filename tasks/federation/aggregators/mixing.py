@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jepaflow.configs.federation import FederationConfig
-from jepaflow.tasks.federation.aggregators.stack import Stack, mean
+from jepaflow.tasks.federation.aggregators.updates import Stack, mean
 
 
 def mixed(stack: Stack, config: FederationConfig) -> Stack:

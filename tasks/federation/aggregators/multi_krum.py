@@ -7,9 +7,8 @@ from torch import Tensor
 
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.tasks.federation.aggregators.mixing import mixed
-from jepaflow.tasks.federation.aggregators.stack import Stack, mean, stacked
 from jepaflow.tasks.federation.aggregators.trimmed_mean import trimming
-from jepaflow.tasks.federation.aggregators.updates import Updates
+from jepaflow.tasks.federation.aggregators.updates import Stack, Updates, mean, stacked
 
 
 def best_first(stack: Stack, tolerate: int) -> np.ndarray:

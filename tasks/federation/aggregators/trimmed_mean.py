@@ -7,8 +7,7 @@ from torch import Tensor
 
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.tasks.federation.aggregators.mixing import mixed
-from jepaflow.tasks.federation.aggregators.stack import Reduce, mean, stacked
-from jepaflow.tasks.federation.aggregators.updates import Updates
+from jepaflow.tasks.federation.aggregators.updates import Reduce, Updates, mean, stacked
 
 
 def trimming(count: int) -> Reduce:

@@ -6,9 +6,9 @@ import functools
 import pytest
 import torch
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.names import resolve
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.names import resolve
 from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Role

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.model import ModelConfig
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.encoders.registry import build_encoder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.lejepa import lejepa_outcome

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.cross_contrastive import info_nce

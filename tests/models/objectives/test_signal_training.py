@@ -6,7 +6,7 @@ import pytest
 
 from jepaflow.configs.loading import load_config
 from jepaflow.tasks.faults.diagnosis import diagnose_run
-from jepaflow.tasks.federation.traces import SiteTraces
+from jepaflow.tasks.federation.findings import SiteTraces
 
 pytestmark = pytest.mark.slow
 

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 import torch
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.diffusion import alpha_bars, diffuse
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.statistics.moments import Moments
-from jepaflow.models.statistics.whitening import ridge_whitening
+from jepaflow.models.statistics.spectrum import ridge_whitening
 
 IMAGES = InputSpec(kind="image", channels=("grey",), size=(8, 8), mean=(0.5,), std=(0.3,))
 VECTORS = InputSpec(kind="image", channels=tuple(map(str, range(20))), size=(1, 1), mean=(0,) * 20, std=(1,) * 20)

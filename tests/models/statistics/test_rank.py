@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from jepaflow.models.statistics.rank import effective_rank, participation_ratio, power_law_slope, rankme
+from jepaflow.models.statistics.spectrum import effective_rank, participation_ratio, power_law_slope, rankme
 
 
 @pytest.mark.parametrize("measure", [effective_rank, participation_ratio])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from jepaflow.models.statistics.moments import Moments
-from jepaflow.models.statistics.whitening import principal_axes, ridge_whitening
+from jepaflow.models.statistics.spectrum import principal_axes, ridge_whitening
 
 ROWS = torch.randn(200, 6, generator=torch.Generator().manual_seed(0)).cumsum(1)
 AWKWARD = {

@@ -7,10 +7,10 @@ import time
 import numpy as np
 import pytest
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
-from jepaflow.tasks.data import arrivals
-from jepaflow.tasks.data.arrivals import StillArriving
+from jepaflow.configs.support.errors import InputError
+from jepaflow.tasks.data.files import arrivals
+from jepaflow.tasks.data.files.arrivals import StillArriving
 from jepaflow.tasks.data.prepare import prepare_data
 
 NAMES = [f"{index}.png" for index in range(12)]

@@ -11,11 +11,11 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from jepaflow.configs.data import DataConfig
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.images import idx
 from jepaflow.tasks.data.inputs import read_inputs
-from jepaflow.tasks.data.readers import idx
-from jepaflow.tasks.data.samples import Samples
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (10, 14, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]

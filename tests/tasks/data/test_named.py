@@ -5,8 +5,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from jepaflow.configs.errors import InputError
-from jepaflow.tasks.data.named import download
+from jepaflow.configs.support.errors import InputError
+from jepaflow.tasks.data.files.named import download
 
 CONTENT = b"the images"
 CHECKSUMS = {"images.gz": hashlib.md5(CONTENT).hexdigest()}

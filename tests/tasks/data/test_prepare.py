@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jepaflow.configs.errors import InputError
-from jepaflow.tasks.data.samples import Samples
+from jepaflow.configs.support.errors import InputError
+from jepaflow.tasks.data.cache.selections import Samples
 
 FLAT = [f"{index:02}.png" for index in range(30)]
 CLASSES = [f"{'cat' if index % 2 else 'dog'}/{index:02}.png" for index in range(30)]

@@ -8,14 +8,14 @@ import pytest
 import wfdb
 
 from jepaflow.configs.data import DataConfig
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.data.readers import signal_csv
-from jepaflow.tasks.data.recording import Stream, find_channel
-from jepaflow.tasks.data.recordings import Recordings
-from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.data.windows import Cutting, cut_windows
+from jepaflow.tasks.data.signals import signal_csv
+from jepaflow.tasks.data.signals.modality import Recordings
+from jepaflow.tasks.data.signals.recording import Stream, find_channel
+from jepaflow.tasks.data.signals.windows import Cutting, cut_windows
 
 CUTTING = Cutting(("ecg", "ppg"), [(0.5, 40), (0.5, 8)], 125, 1000, 8)
 EXAMPLES = Path(__file__).parents[3] / "docs" / "examples"

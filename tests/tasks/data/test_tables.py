@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.errors import InputError
-from jepaflow.tasks.data import tables
-from jepaflow.tasks.data.dialect import numbers
-from jepaflow.tasks.data.tables import read_table
+from jepaflow.configs.support.errors import InputError
+from jepaflow.tasks.data.files.dialect import numbers
+from jepaflow.tasks.data.labels import tables
+from jepaflow.tasks.data.labels.tables import read_table
 
 CLEAN = "id,label,weight\n007,café,1.5\n008,dog,\n"
 COLUMNS = {"id": ["007", "008"], "label": ["café", "dog"], "weight": ["1.5", ""]}

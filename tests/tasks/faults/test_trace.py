@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.errors import InputError
+from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.faults.diagnosis import diagnose
-from jepaflow.tasks.faults.thinning import thin
-from jepaflow.tasks.faults.trace import MAX_POINTS, Point, Trace, Validation
+from jepaflow.tasks.faults.trace import MAX_POINTS, Point, Trace, Validation, thin
 
 
 def points(losses, first=0, lr=0.1):

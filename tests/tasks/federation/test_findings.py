@@ -2,7 +2,7 @@ import pytest
 
 from jepaflow.tasks.faults.finding import Finding, Fix
 from jepaflow.tasks.federation.findings import run_findings
-from jepaflow.tasks.federation.messages import Verdict
+from jepaflow.tasks.run.journal import Verdict
 
 
 def traced(cause, severity, site=None):

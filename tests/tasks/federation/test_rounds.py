@@ -5,18 +5,19 @@ import time
 import pytest
 import torch
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
-from jepaflow.configs.workspace import RunFolder
-from jepaflow.models.objectives.base import Role
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.models.objectives.base import Role, names_with_role
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.federation.attempts import round_requests
+from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.federation.rounds import close_round, open_journal
-from jepaflow.tasks.federation.run import plan_run, save_run
-from jepaflow.tasks.federation.screening import screen
+from jepaflow.tasks.federation.screening.screen import screen
 from jepaflow.tasks.federation.site import train_site
-from jepaflow.tasks.federation.update import having, within
+from jepaflow.tasks.run.description import save_run
 from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.sharding.tensors import strip_prefix
 
 TINY = ["model.width=16", "model.projector=[16, 8]", "train.steps=24", "train.batch_size=16", "train.threads=1"]
 IJEPA = ["model={objective: ijepa, encoder: vit, width: 12, depth: 1, pred_width: 12, pred_depth: 1}"]
@@ -39,7 +40,9 @@ def federate(tmp_path_factory):
 
 def averaged(store, record, part):
     total = sum(entry.samples for entry in record.entries)
-    sent = [(within(store.get(entry.reply.update).tensors, part), entry.samples / total) for entry in record.entries]
+    sent = [
+        (strip_prefix(store.get(entry.reply.update).tensors, part), entry.samples / total) for entry in record.entries
+    ]
     return {name: sum(share * tensors[name].double() for tensors, share in sent) for name in sent[0][0]}
 
 
@@ -49,7 +52,7 @@ def test_the_server_rate_scales_weights_but_neither_buffers_nor_ema(federate, mo
     before, after = (store.get(record.result).tensors for record in history[-2:])
     deltas, buffers = averaged(store, history[-1], "delta"), averaged(store, history[-1], "buffer")
     roles = run.untrained().roles()
-    assert having(roles, Role.EMA if model else Role.BUFFER)
+    assert names_with_role(roles, Role.EMA if model else Role.BUFFER)
     assert len({entry.samples for entry in history[-1].entries}) == 4
     for name, role in roles.items():
         rate = 0.5 if role == Role.TRAINABLE else 1

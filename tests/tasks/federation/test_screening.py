@@ -3,12 +3,12 @@ import math
 import pytest
 import torch
 
-from jepaflow.configs.names import resolve
-from jepaflow.configs.rehearsal import Injection
+from jepaflow.configs.support.names import resolve
+from jepaflow.configs.training import Injection
 from jepaflow.models.objectives.registry import OBJECTIVES
 from jepaflow.tasks.federation.findings import run_findings
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.screening import damage, screen
+from jepaflow.tasks.federation.screening.screen import damage, screen
+from jepaflow.tasks.run.journal import read_journal
 
 # fault: (site, first round, last round). No more than two of the six sites misbehave at once.
 PLOT = {

@@ -3,7 +3,7 @@ import torch
 
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.tasks.federation.server_optimizers import SERVER_OPTIMIZERS, server_step
-from jepaflow.tasks.sharding.hashing import weights_hash
+from jepaflow.tasks.sharding.tensors import weights_hash
 
 
 def draw(seed, scale=0.01, size=5):

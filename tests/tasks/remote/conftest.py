@@ -10,20 +10,20 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from jepaflow.configs.loading import load_config
-from jepaflow.configs.names import resolve
 from jepaflow.configs.site import site_settings
-from jepaflow.configs.workspace import Workspace
-from jepaflow.flows.runtime.worker import JOBS
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.federation.attempts import ask_site, round_requests
-from jepaflow.tasks.federation.journal import read_journal
-from jepaflow.tasks.federation.placement import SiteFailure
-from jepaflow.tasks.federation.preparation import prepare_run
+from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.federation.rounds import close_round, open_journal
-from jepaflow.tasks.federation.run import plan_run, save_run
-from jepaflow.tasks.federation.screening import screen
+from jepaflow.tasks.federation.screening.screen import screen
+from jepaflow.tasks.remote.coordinator import RemoteExecutor
 from jepaflow.tasks.remote.keys import coordinator_key_path, create_key, public_text
-from jepaflow.tasks.remote.placement import RemoteSites
-from jepaflow.tasks.remote.serving import Server
+from jepaflow.tasks.remote.server import Server
+from jepaflow.tasks.run.description import save_run
+from jepaflow.tasks.run.executor import SiteFailure
+from jepaflow.tasks.run.jobs import job_function
+from jepaflow.tasks.run.journal import read_journal
+from jepaflow.tasks.run.preparation import prepare_run
 
 SMALL = {
     "data": {"source": None, "image_size": 8, "holdout": 0.4},
@@ -41,7 +41,7 @@ class InThisProcess:
     def call(self, job, request, reply, deadline, site=""):
         try:
             with self.turn:
-                return resolve(job, JOBS, "job")(request, lambda: None)
+                return job_function(job)(request, lambda: None)
         except Exception as error:
             raise SiteFailure("error", f"{type(error).__name__}: {error}") from error
 
@@ -91,19 +91,21 @@ class Study:
         """A run, with its round 0."""
         remote = config.runner.kind == "remote"
         with (
-            contextlib.closing(RemoteSites(config)) if remote else contextlib.nullcontext(InThisProcess()) as placement
+            contextlib.closing(RemoteExecutor(config))
+            if remote
+            else contextlib.nullcontext(InThisProcess()) as executor
         ):
             folder = Workspace.current().run_folder(uuid.uuid4().hex)
-            run = plan_run(config, prepare_run(config, placement))
+            run = plan_run(config, prepare_run(config, executor))
             save_run(folder, run)
             open_journal(folder, run)
-            yield folder, run, placement
+            yield folder, run, executor
 
-    def round(self, folder, run, placement):
+    def round(self, folder, run, executor):
         history = read_journal(folder)
         requests, _ = round_requests(folder, run, history)
         names = [site.name for site in run.data.sites]
-        replies = [ask_site(placement, request, run.config.federation, names[request.site]) for request in requests]
+        replies = [ask_site(executor, request, run.config.federation, names[request.site]) for request in requests]
         return close_round(folder, run, screen(folder, run, history, replies), [], time.time())
 
 

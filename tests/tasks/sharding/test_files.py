@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from safetensors import SafetensorError, deserialize
 from safetensors.torch import load_file, save, save_file
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.sharding.files import join, repair, split, verify
-from jepaflow.tasks.sharding.hashing import weights_hash
 from jepaflow.tasks.sharding.header import MAX_HEADER_BYTES
 from jepaflow.tasks.sharding.manifest import ShardError
+from jepaflow.tasks.sharding.tensors import weights_hash
 
 LAYOUT = ShardingConfig()
 

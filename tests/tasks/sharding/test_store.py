@@ -15,13 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.sharding import objects
 from jepaflow.tasks.sharding.folders import DiskFolder
-from jepaflow.tasks.sharding.hashing import weights_hash
-from jepaflow.tasks.sharding.raw import TORCH_DTYPES
 from jepaflow.tasks.sharding.store import ShardError, Store
+from jepaflow.tasks.sharding.tensors import TORCH_DTYPES, weights_hash
 
 LAYOUT = ShardingConfig()
 STRATEGIES = ["layer_wise", "tensor_parallel"]

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.workspace import Workspace
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.tracking.client import key_part, mlflow_client
 
 

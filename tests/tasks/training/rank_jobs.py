@@ -4,8 +4,8 @@ import contextlib
 
 import torch
 
-from jepaflow.configs.names import resolve
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.names import resolve
 from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import OBJECTIVES, build_objective
@@ -19,7 +19,7 @@ TINY = {"width": 16, "depth": 2, "heads": 2, "pred_width": 8, "pred_depth": 1, "
 SAMPLES = 23
 
 
-def gradients(name, seat):
+def gradients(name, rank_context):
     """One backward pass of an objective: its outcome, its gradients, and the rows that its convolutions were given."""
     spec = SPECS[resolve(name, OBJECTIVES, "model.objective").input_kind]
     encoder, patch = "vit" if name == "ijepa" else "convnet", 4 if spec.kind == "image" else 20
@@ -31,29 +31,29 @@ def gradients(name, seat):
             layer.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     tensors = {"x": torch.rand(SAMPLES, *spec.shape, generator=generator), "ptt_ms": torch.linspace(200, 400, SAMPLES)}
     batch = Batch(tensors, torch.arange(SAMPLES), torch.arange(SAMPLES))
-    with seat.sharing(objective):
+    with rank_context.sharing(objective):
         outcome = objective.backward(batch, generator, contextlib.nullcontext)
     gradient = torch.cat([each.grad.flatten() for each in objective.parameters() if each.grad is not None])
     return vars(outcome), gradient, sum(rows)
 
 
-def follow_gradients(name, seat):
-    gradients(name, seat)
+def follow_gradients(name, rank_context):
+    gradients(name, rank_context)
 
 
-def dropped(order, seat):
+def dropped(order, rank_context):
     """Two backward passes through dropout. `order` may name a rank that fails between them."""
     model = torch.nn.Sequential(torch.nn.Linear(1, 64), torch.nn.Dropout())
     torch.manual_seed(0)
-    with seat.sharing(model):
+    with rank_context.sharing(model):
         outputs = shared(model, torch.ones(6, 1))
         outputs.sum().backward()
-        if str(seat.local) == order:
+        if str(rank_context.local) == order:
             raise MemoryError("no room")
         shared(model, torch.ones(6, 1)).sum().backward()
         draws = shared(torch.clone, torch.rand(()).expand(6))
     return outputs, model[0].bias.grad, draws
 
 
-def follow_dropped(order, seat):
-    dropped(order, seat)
+def follow_dropped(order, rank_context):
+    dropped(order, rank_context)

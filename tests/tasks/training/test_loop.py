@@ -4,16 +4,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.loading import load_config
+from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.training import TrainConfig
 from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast, choose_device
 from jepaflow.tasks.training.loop import Training, train
-from jepaflow.tasks.training.optimizers import build_optimizer
-from jepaflow.tasks.training.order import SampleOrder
+from jepaflow.tasks.training.optimizers.base import build_optimizer
 from jepaflow.tasks.training.proximal import Proximal
 from jepaflow.tasks.training.schedule import learning_rate
 

@@ -14,8 +14,8 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training, prepare_for_evaluation, train
-from jepaflow.tasks.training.muon import orthogonalise
-from jepaflow.tasks.training.optimizers import OPTIMIZERS, Turn, build_optimizer
+from jepaflow.tasks.training.optimizers.base import OPTIMIZERS, StepContext, build_optimizer
+from jepaflow.tasks.training.optimizers.muon import orthogonalise
 from jepaflow.tasks.training.schedule import learning_rate
 
 SPEC = InputSpec(kind="image", channels=("grey",), size=(16, 16), mean=(0.5,), std=(0.3,))
@@ -38,7 +38,7 @@ def training(optimizer):
 
 def descend(optimizer, loss, steps, lr=0.01):
     for number in steps:
-        optimizer.step(Turn(number, BATCH, lr, lambda: loss().backward()))
+        optimizer.step(StepContext(number, BATCH, lr, lambda: loss().backward()))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

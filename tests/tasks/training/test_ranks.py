@@ -10,20 +10,21 @@ import psutil
 import pytest
 import torch
 
-from jepaflow.configs.errors import InputError
 from jepaflow.configs.schema import Config
-from jepaflow.configs.torchrun import JOINED
-from jepaflow.flows.runtime import vigil
-from jepaflow.flows.runtime.workers import LocalWorkers
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.torchrun import JOINED
+from jepaflow.flows.runtime.executors import watchdog
+from jepaflow.flows.runtime.executors.local import LocalExecutor
 from jepaflow.models.objectives.registry import OBJECTIVES
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.federation.attempts import site_request
-from jepaflow.tasks.federation.messages import SiteReply
-from jepaflow.tasks.federation.placement import SiteFailure
 from jepaflow.tasks.federation.site import train_site
-from jepaflow.tasks.training import crews
-from jepaflow.tasks.training.environment import current_environment, sites_at_once
-from jepaflow.tasks.training.ranks import RankFailure, Seat, lead
+from jepaflow.tasks.run.environment import sites_at_once
+from jepaflow.tasks.run.executor import SiteFailure
+from jepaflow.tasks.run.journal import SiteReply
+from jepaflow.tasks.training.distributed import process_group
+from jepaflow.tasks.training.distributed.ranks import RankContext, RankFailure, lead
+from jepaflow.tasks.training.environment import current_environment
 
 from . import rank_jobs
 
@@ -36,11 +37,15 @@ def importable_jobs():
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
-    crews.dismiss_children()
+    process_group.dismiss_children()
 
 
 def followers():
-    return [child for child in psutil.Process().children(True) if "jepaflow.tasks.training.follower" in child.cmdline()]
+    return [
+        child
+        for child in psutil.Process().children(True)
+        if "jepaflow.tasks.training.distributed.follower" in child.cmdline()
+    ]
 
 
 def leading(job, order, ranks):
@@ -55,7 +60,7 @@ def gap(ours, theirs):
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_two_uneven_ranks_give_the_outcome_and_gradient_of_one_for_half_the_work(name):
     outcome, gradient, rows = leading("gradients", name, 2)
-    alone, whole, all_rows = rank_jobs.gradients(name, Seat())
+    alone, whole, all_rows = rank_jobs.gradients(name, RankContext())
     torch.testing.assert_close(outcome, alone, atol=1e-4, rtol=1e-4)
     assert gap(gradient, whole) < 1e-4
     assert 0.5 <= rows / all_rows < 0.55
@@ -120,16 +125,16 @@ def test_a_rank_that_is_killed_is_its_sites_crash_and_the_retry_sends_the_same_u
 def test_a_rank_that_freezes_is_its_sites_hang_and_ends_with_rank_0(small_federation, monkeypatch):
     federation = small_federation({"train.ranks": 2}, sites=1, steps=10_000)
     request = site_request(federation.folder, federation.history, 0)
-    crews.dismiss_children()
-    with contextlib.closing(LocalWorkers()) as workers:
+    process_group.dismiss_children()
+    with contextlib.closing(LocalExecutor()) as workers:
         with contextlib.closing(workers.start("train", request.model_dump_json())) as messages:
             while not (joined := [rank for rank in followers() if rank.net_connections()]):
                 assert "error" not in next(messages)
             joined[0].suspend()
-            monkeypatch.setattr(vigil, "FIRST_SILENCE", 1)
-            monkeypatch.setattr(vigil, "SHORTEST_SILENCE", 1)
+            monkeypatch.setattr(watchdog, "FIRST_SILENCE", 1)
+            monkeypatch.setattr(watchdog, "SHORTEST_SILENCE", 1)
             with pytest.raises(SiteFailure, match="no sign of life"):
-                vigil.Vigil().reply("train", messages, SiteReply, None)
+                watchdog.Watchdog().reply("train", messages, SiteReply, None)
         give_up = time.monotonic() + 60
         with contextlib.suppress(psutil.NoSuchProcess):
             while joined[0].status() != psutil.STATUS_ZOMBIE:

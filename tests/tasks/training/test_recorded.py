@@ -3,17 +3,17 @@ import functools
 import pytest
 import torch
 
-from jepaflow.configs.errors import InputError
-from jepaflow.configs.rehearsal import Injection
-from jepaflow.tasks.drill.case import Case
-from jepaflow.tasks.drill.splits import split_of
-from jepaflow.tasks.drill.workloads import config_of, objective_of
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.training import Injection
+from jepaflow.tasks.experiments.drill.case import Case
+from jepaflow.tasks.experiments.drill.splits import split_of
+from jepaflow.tasks.experiments.drill.workloads import config_of, objective_of
+from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast
+from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS
 from jepaflow.tasks.training.loop import Training, train
-from jepaflow.tasks.training.optimizers import build_optimizer
-from jepaflow.tasks.training.order import SampleOrder
+from jepaflow.tasks.training.optimizers.base import build_optimizer
 from jepaflow.tasks.training.recorded import train_recorded
-from jepaflow.tasks.training.rehearsal import TRAINING_FAULTS
 
 
 @pytest.fixture(scope="module")

@@ -7,18 +7,18 @@ import torch
 
 from jepaflow.configs.loading import load_config
 from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
+from jepaflow.tasks.evaluation.probes import run_probes
+from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, evaluate_site
 from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training, train
-from jepaflow.tasks.training.optimizers import build_optimizer
-from jepaflow.tasks.training.order import SampleOrder
-from jepaflow.tasks.verification.candidate import Candidate
-from jepaflow.tasks.verification.evaluation import evaluation_requests, merge_evaluation
+from jepaflow.tasks.training.optimizers.base import build_optimizer
 from jepaflow.tasks.verification.gate import verify
-from jepaflow.tasks.verification.probes import run_probes
-from jepaflow.tasks.verification.site import SCRATCH_LAYOUT, evaluate_site
 
 SMALL = ["federation.sites=1", "model.width=32", "model.depth=3", "model.projector=[64, 16]"]
 
@@ -63,18 +63,18 @@ def judge(tmp_path_factory):
         sums = [evaluate_site(each, lambda: None) for each in evaluation_requests(candidate, data, 999, 1, scratch)]
         return merge_evaluation(candidate, data, sums, scratch)
 
-    twin = Candidate(config=config, spec=data.spec, device="cpu", store=scratch, weights=None)
-    untrained = evaluate(twin)
+    untrained = Candidate(config=config, spec=data.spec, device="cpu", store=scratch, weights=None)
+    untrained = evaluate(untrained)
 
     @functools.cache
     def measured(recipe):
         weights = recipes[recipe]()
-        candidate = twin.model_copy(update={"weights": Store(scratch).put(weights, SCRATCH_LAYOUT)})
+        candidate = untrained.model_copy(update={"weights": Store(scratch).put(weights, SCRATCH_LAYOUT)})
         return candidate.load(), evaluate(candidate), run_probes(candidate, data).gain
 
     def judged(recipe, labels):
         objective, evaluation, gain = measured(recipe)
-        return verify(objective, twin.load(), evaluation, untrained, gain if labels else None, [])
+        return verify(objective, untrained.load(), evaluation, untrained, gain if labels else None, [])
 
     return judged
 

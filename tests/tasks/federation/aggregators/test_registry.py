@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.tasks.federation.aggregators.registry import AGGREGATORS, aggregate
-from jepaflow.tasks.sharding.hashing import weights_hash
+from jepaflow.tasks.sharding.tensors import weights_hash
 
 ROBUST = [
     FederationConfig(aggregator=name, mixing=mixing, tolerate=2)

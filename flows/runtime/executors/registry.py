@@ -1,0 +1,32 @@
+"""Choosing where the sites' work runs."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+from jepaflow.configs.schema import Config
+from jepaflow.configs.support.names import resolve
+from jepaflow.tasks.run.executor import Executor
+
+# Each takes the config and returns a Placement.
+RUNNERS = {
+    "local": "jepaflow.flows.runtime.executors.local:local_executor",
+    "ray": "jepaflow.flows.runtime.executors.ray_executor:RayExecutor",
+    "remote": "jepaflow.tasks.remote.coordinator:RemoteExecutor",
+}
+
+_started: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("placement", default=None)
+
+
+@contextlib.contextmanager
+def executor_for(config: Config) -> Iterator[Executor]:
+    """The placement that an outer block started early, or else a new one."""
+    if early := _started.get():
+        yield early
+        return
+    with contextlib.closing(resolve(config.runner.kind, RUNNERS, "runner")(config)) as executor:
+        token = _started.set(executor)
+        try:
+            yield executor
+        finally:
+            _started.reset(token)

@@ -1,0 +1,109 @@
+"""Augmentations: random views of a whole batch of images, or of signal windows, at once."""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional
+
+from jepaflow.configs.model import ViewsConfig
+
+# A power of exactly 0 takes a slow path on CPUs.
+DARKEST = 1e-4
+
+
+def image_views(images: Tensor, config: ViewsConfig, generator: Generator, window: int | None = None) -> Tensor:
+    """[B, C, H, W] in [0, 1] → [config.count, B, C, H, W]. A `window` cuts H and W down to it, at the same scale."""
+    views = images.repeat(config.count, 1, 1, 1)
+    height, width = (min(side, window or side) for side in images.shape[2:])
+    shown = torch.tensor([width / images.shape[3], height / images.shape[2]])
+    placement = _placement(len(views), shown, config, generator).to(views.device)
+    with torch.autocast(views.device.type, enabled=False):
+        grid = _grid(placement, height, width)
+        views = functional.grid_sample(views, grid, padding_mode="reflection", align_corners=False)
+    return _recolour(views, config, generator).unflatten(0, (config.count, len(images)))
+
+
+def _grid(placement: Tensor, height: int, width: int) -> Tensor:
+    """torch's `affine_grid`, as one matrix product in place of one for each image: 20 times faster on a CPU."""
+    down, across = ((2 * torch.arange(side, device=placement.device) + 1) / side - 1 for side in (height, width))
+    down, across = torch.meshgrid(down, across, indexing="ij")
+    pixels = torch.stack([across, down, torch.ones_like(down)]).flatten(1)
+    return (placement.flatten(0, 1) @ pixels).view(-1, 2, height, width).permute(0, 2, 3, 1)
+
+
+def _between(limit: float, generator: Generator, *shape: int) -> Tensor:
+    return (2 * torch.rand(shape, generator=generator) - 1) * limit
+
+
+def _placement(count: int, shown: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
+    """[count, 2, 3] maps from a view's coordinates to its image's: crop, flip, rotation and shift in one resampling."""
+    sides = torch.ones(count, 2)
+    if config.crop:
+        area = torch.empty(count, 1).uniform_(*config.crop, generator=generator)
+        stretch = _between(config.aspect / 2, generator, count, 1).exp()
+        sides = (area.sqrt() * torch.cat([stretch, 1 / stretch], 1)).clamp(max=1)
+    sides = sides * shown
+    centre = _between(1, generator, count, 2) * (1 - sides + 2 * config.shift)
+    if config.flip:
+        sides[:, 0] *= 2 * torch.randint(2, (count,), generator=generator) - 1
+    angle = _between(math.radians(config.rotate), generator, count)
+    if config.turns:
+        angle += torch.randint(4, (count,), generator=generator) * (math.pi / 2)
+    rotation = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(count, 2, 2)
+    return torch.cat([sides.abs()[:, :, None] * rotation * sides.sign()[:, None, :], centre[:, :, None]], 2)
+
+
+def _recolour(views: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
+    count, channels = views.shape[:2]
+    if config.gamma:
+        exponent = _between(config.gamma, generator, count, 1, 1, 1).exp().to(views.device)
+        views = views.clamp_(min=DARKEST).log_().mul_(exponent).exp_()
+    gain = 1 + _between(config.brightness, generator, count, 1, 1, 1)
+    gain = gain * (1 + _between(config.colour, generator, count, channels, 1, 1))
+    views = views.mul_(gain.to(views.device))
+    if config.noise:
+        views = views.add_(torch.randn(views.shape, generator=generator).to(views.device), alpha=config.noise)
+    return views.clamp_(0, 1)
+
+
+# A pulse's reflection from the periphery comes back within about a quarter of a second: well inside one beat.
+LONGEST_ECHO_SECONDS = 0.24
+
+
+def retime(signals: Tensor, speed: Tensor, lead: Tensor) -> Tensor:
+    """[B, C, L] played `speed` [B, C] times as fast about its middle, and read `lead` [B, C] samples further on.
+
+    Both may be anything that broadcasts to [B, C]. Past its ends, a window is mirrored.
+    """
+    count, channels, length = signals.shape
+    times = 2 * lead[..., None] / (length - 1) + speed[..., None] * torch.linspace(-1, 1, length)
+    grid = functional.pad(times.expand(count, channels, length).reshape(-1, 1, length, 1), (0, 1)).to(signals.device)
+    with torch.autocast(signals.device.type, enabled=False):
+        rows = signals.reshape(-1, 1, 1, length)
+        return functional.grid_sample(rows, grid, padding_mode="reflection", align_corners=True).view(signals.shape)
+
+
+def draw_speeds(count: int, config: ViewsConfig, generator: Generator) -> Tensor:
+    """[count, 1], log-uniform. A window's signals play at one speed, so its heart rate stays something they share."""
+    return _uniform(config.stretch, generator, count, 1).exp()
+
+
+def signal_view(
+    signals: Tensor, speed: Tensor, config: ViewsConfig, rate: float, generator: Generator, *, aligned: bool
+) -> Tensor:
+    """[B, C, L] → the same. Each signal has its own echo and noise and, unless `aligned`, its own shift."""
+    count, channels, length = signals.shape
+    view = retime(signals, speed, _uniform(config.shift * length, generator, count, 1 if aligned else channels))
+    if config.echo:
+        delay = torch.rand(count, channels, generator=generator) * LONGEST_ECHO_SECONDS * rate
+        gain = _uniform(config.echo, generator, count, channels, 1).to(view.device)
+        echoed = torch.addcmul(view, gain, retime(view, torch.ones(()), -delay))
+        view = functional.normalize(echoed, dim=-1) * view.norm(dim=-1, keepdim=True)
+    if config.noise:
+        view = view.add(torch.randn(view.shape, generator=generator).to(view.device), alpha=config.noise)
+    return view
+
+
+def _uniform(limit: float, generator: Generator, *shape: int) -> Tensor:
+    return torch.empty(shape).uniform_(-limit, limit, generator=generator)

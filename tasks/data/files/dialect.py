@@ -1,0 +1,139 @@
+"""Text as people save it: the encoding, the separator and the spelling of numbers. Tables and signals share this."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from jepaflow.tasks.data.images.stacks import open_plain_or_gzipped
+
+HEAD_BYTES = 1 << 16
+SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
+SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
+MISSING = frozenset({"", "na", "n/a", "nan", "null", "-", "--", "?", "—", "–", "<na>", *SPREADSHEET_ERRORS})
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+GROUPED = {
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
+}
+TIME_HEADING = re.compile(r"((elapsed|relative) )?(time|timestamp|datetime|t|seconds?|secs?|ms)( (\w+))?")
+SECONDS_PER = {"ms": 1e-3, "msec": 1e-3, "milliseconds": 1e-3, "us": 1e-6, "μs": 1e-6, "ns": 1e-9, "min": 60, "h": 3600}
+
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+# Bytes that are not UTF-8 are Windows-1252, wherever in a file they first turn up.
+codecs.register_error("jepaflow-1252", _as_windows_1252)
+
+
+def open_text(path: Path) -> IO[str]:
+    with open_plain_or_gzipped(path) as file:
+        head = file.read(HEAD_BYTES)
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif head.count(0) > len(head) / 8:
+        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    errors = "jepaflow-1252" if encoding == "utf-8-sig" else "strict"
+    return io.TextIOWrapper(open_plain_or_gzipped(path), encoding, errors)
+
+
+def check_code_page(path: Path) -> None:
+    """Western text has an accent here and there. Cyrillic, Greek or Asian text has whole words of such bytes."""
+    with open_plain_or_gzipped(path) as file:
+        head = file.read(16 * HEAD_BYTES)
+    wide = b"\0" in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for word in () if wide else re.findall(rb"[\x80-\xff]+(?=[\x00-\x7f])", head):
+        is_utf8 = word.decode(errors="ignore").encode() == word
+        if not is_utf8 and (len(word.replace(b"\xa0", b"")) > 3 or "\ufffd" in word.decode("cp1252", "replace")):
+            raise ValueError("its text is neither Unicode nor Western European, and does not say what it is")
+
+
+def separator_of(head: str) -> str:
+    """The one that Excel's `sep=` line names, else the one that cuts most lines into the same number of cells."""
+    if declared := re.match(r'"?sep=(.)"?\n', head):
+        return declared[1]
+
+    def agreeing(separator: str) -> int:
+        try:
+            widths = Counter(len(row) for row in rows_of(io.StringIO(head), separator, strict=False))
+        except csv.Error:
+            return 0
+        return max((count for width, count in widths.items() if width > 1), default=0)
+
+    best, lines = max(SEPARATORS, key=agreeing), sum(bool(line.strip()) for line in head.split("\n"))
+    return " " if not agreeing(best) and agreeing(" ") == lines > 1 else best
+
+
+def rows_of(file: IO[str], separator: str, *, strict: bool = True) -> Iterator[list[str]]:
+    return csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def clean(cell: str) -> str:
+    """Without the padding, invisible marks and `="007"` wrapping that spreadsheets add."""
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFC", re.sub("[\ufeff\u200b\u200e\u200f]", "", cell)).replace("\xa0", " ")
+    cell = cell.strip().strip("\x1a")
+    return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
+
+
+def heading_key(heading: str) -> str:
+    """Headings are the same whatever their case, spaces and punctuation."""
+    return " ".join(re.findall(r"[^\W_]+", heading.casefold())) or heading
+
+
+def seconds_per_unit(heading: str) -> float:
+    return next((SECONDS_PER[word] for word in heading_key(heading).split() if word in SECONDS_PER), 1.0)
+
+
+def numbers(texts: Sequence[str], decimal: str | None = None) -> np.ndarray:
+    """float64, NaN where a text is no number. Raises ValueError where the decimal mark could be either."""
+    bare = [
+        re.sub(r"(?<=\d)[ '’\u202f](?=\d{3})|^'", "", unicodedata.normalize("NFKC", text).replace("−", "-"))
+        for text in texts
+    ]
+    if decimal is None:
+        commas = [text for text in bare if "," in text and any(_number(text, mark) is not None for mark in ".,")]
+        by_comma = any(_number(text, ".") is None for text in commas)
+        by_point = any(_number(text, ",") is None and _number(text, ".") is not None for text in bare)
+        if commas and not by_comma and not by_point:
+            raise ValueError(f"{commas[0]!r} could have a decimal comma or a thousands separator")
+        decimal = "," if by_comma else "."
+    return np.array([_either(text, decimal) for text in bare], np.float64)
+
+
+def check_points(texts: Sequence[str], separator: str | None) -> None:
+    """`1.500` is taken for a fraction, unless every point could group thousands and the file gives cause for doubt."""
+    pointed = [text for text in texts if "." in text and NUMBER.fullmatch(text)]
+    doubt = separator == ";" or any(text.isdecimal() and int(text[:4]) > 0 for text in texts)
+    settled = any(re.fullmatch(r"[-+\d.]+,\d+", text) for text in texts)  # `numbers` goes by the commas
+    if separator and pointed and doubt and not settled and all(map(GROUPED[","].fullmatch, pointed)):
+        raise ValueError(f"{pointed[0]!r} could have a decimal point or a thousands separator")
+
+
+def _either(text: str, decimal: str) -> float:
+    value = _number(text, decimal)
+    if value is None and decimal == ",":  # a point that cannot separate thousands, among decimal commas
+        value = _number(text, ".")
+    return value if value is not None and np.isfinite(value) else np.nan
+
+
+def _number(text: str, decimal: str) -> float | None:
+    other = "," if decimal == "." else "."
+    if other in text and not GROUPED[decimal].fullmatch(text):
+        return None
+    plain = text.replace(other, "").replace(decimal, ".")
+    return float(plain) if NUMBER.fullmatch(plain) else None

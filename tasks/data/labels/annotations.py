@@ -1,0 +1,119 @@
+"""Where a source's labels and groups come from, and what `labels: auto` picks."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jepaflow.configs.data import LabelsConfig, SourceConfig
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.text import listed
+from jepaflow.tasks.data.files.listing import File, suffix_of
+from jepaflow.tasks.data.labels.folders import folder_labels, stored_labels
+from jepaflow.tasks.data.labels.found import Found
+from jepaflow.tasks.data.labels.groups import Groups, groups_of
+from jepaflow.tasks.data.labels.label_files import LABELS_NAME, TABLE_SUFFIXES, labels_of
+from jepaflow.tasks.data.labels.matching import match_rows, names_found
+from jepaflow.tasks.data.labels.table_labels import table_labels
+from jepaflow.tasks.data.labels.targets import Column
+from jepaflow.tasks.data.modality import Modality
+
+SUBJECTS_NAME = re.compile(r"subject|patient|group", re.IGNORECASE)
+MAX_TABLES_TRIED = 8  # among more than this, none is the obvious one
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """`tables` are the files that were read for labels or groups."""
+
+    labels: dict[str, Column]
+    groups: Groups
+    notes: list[str]
+    tables: frozenset[Path]
+
+
+def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotations:
+    settings = labels_of(config)
+    labels, notes = _without_a_table(found, config, modality)
+    if settings and Path(settings.path).is_dir():
+        settings = None
+    elif config.labels == "auto":
+        settings = _obvious_table(found, config, notes, named_only=bool(labels))
+    table = found.table(settings) if settings else None
+    matched = (table, match_rows(table, settings.id, found.index, "data.labels")) if table and settings else None
+    if config.group:
+        groups = groups_of(config.group, found, matched)
+    else:
+        assumed = "Subjects: each record is taken for one subject. If some share a patient, set data.group"
+        groups = Groups(found.origins, modality.origin, [] if found.start_seconds is None else [assumed])
+    if matched and settings:
+        try:
+            labels, remarks = table_labels(*matched, settings, found, groups.column)
+            notes = [f"Labels: from {Path(settings.path).name}; {matched[1].note}", *remarks]
+        except InputError as error:
+            if config.labels != "auto":
+                raise
+            notes.append(f"Labels: not taken from {error}")
+    tables = frozenset((*groups.files, *(table.files if table else ())))
+    return Annotations(labels, groups, [*groups.notes, *(notes or ["Labels: none"])], tables)
+
+
+def _without_a_table(found: Found, config: SourceConfig, modality: Modality) -> tuple[dict[str, Column], list[str]]:
+    settings = labels_of(config)
+    second = settings.path if settings and Path(settings.path).is_dir() else None
+    if not second and config.labels not in ("auto", "folders"):
+        return {}, []
+    among = found.trainable[np.cumsum(found.counts) - 1] != bool(second)
+    where = f" of {Path(second).name}, which is never trained on" if second else ""
+    notes: list[str] = []
+    if config.labels != "folders" and (stored := stored_labels(found, among, modality, notes)):
+        return stored, [f"Labels: stored with the images{where}", *notes]
+    column = folder_labels(found, among, notes)
+    if config.labels == "auto":
+        classes = len(column.classes or ()) if column else 0
+        # One folder is no classification, and neither is a folder for each file.
+        column = column if modality.folders_are_classes and 1 < classes < len(found.name_of) else None
+    elif column is None:
+        raise InputError(
+            f"data.labels: {second or 'the source'} has no subfolders to take classes from. "
+            "Put each class in its own, or give a table."
+        )
+    return ({"label": column}, [f"Labels: the subfolders{where}", *notes]) if column else ({}, [])
+
+
+def _obvious_table(found: Found, config: SourceConfig, notes: list[str], *, named_only: bool) -> LabelsConfig | None:
+    """The one table that names our samples. Against other labels, it must have `label` in its own name."""
+    tables = [file for file in found.others if suffix_of(file.path) in TABLE_SUFFIXES]
+    named = [file for file in tables if LABELS_NAME.search(file.path.name)]
+    wants_column = isinstance(config.group, str)
+    rest = [file for file in tables if wants_column or not SUBJECTS_NAME.search(file.path.name)]
+    tables = named if named or (named_only and not wants_column) else rest
+    if len(tables) > MAX_TABLES_TRIED:
+        return None
+    fitting = [file for file in tables if _names_samples(file, found, notes if file in named else [])]
+    if len(fitting) > 1:
+        notes.append(
+            f"Labels: no table is used, since several fit ({listed(file.name for file in fitting)}). "
+            "Set data.labels to one, or with a * to all that belong together"
+        )
+    if len(fitting) != 1:
+        return None
+    settings = LabelsConfig(path=str(fitting[0].path))
+    if named_only and not named and not found.table(settings).find(str(config.group)):
+        return None
+    return settings
+
+
+def _names_samples(file: File, found: Found, notes: list[str]) -> bool:
+    try:
+        table = found.table(LabelsConfig(path=str(file.path)))
+    except InputError as error:
+        notes.append(f"Labels: not taken from {error}")
+        return False
+    counts = names_found(table, found.index)
+    if not LABELS_NAME.search(file.path.name):  # any table has numbers that happen to be some file's name
+        counts = {heading: count for heading, count in counts.items() if 2 * count > len(table.columns[heading][:2000])}
+    if not any(counts.values()):
+        notes.append(f"Labels: not taken from {file.name}, since no row names any of the samples")
+    return any(counts.values())

@@ -1,0 +1,98 @@
+"""Labels as numbers: classes in a natural order, and one class list for all sites."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.text import listed
+from jepaflow.tasks.data.prepared import Target
+
+
+@dataclass(frozen=True)
+class Column:
+    """A label for each sample: float64, NaN where missing. With `classes`, a value is a place among them."""
+
+    values: np.ndarray
+    classes: tuple[str, ...] | None = None
+
+    def target(self, name: str) -> Target:
+        labelled = int(np.count_nonzero(~np.isnan(self.values)))
+        if self.classes is None:
+            return Target(name=name, kind="regression", labelled=labelled)
+        return Target(name=name, kind="classification", classes=self.classes, labelled=labelled)
+
+
+def in_natural_order(classes: Iterable[str]) -> tuple[str, ...]:
+    """`2` comes before `10`."""
+
+    def key(text: str) -> tuple[list[str], str]:
+        return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", text.casefold())], text
+
+    return tuple(sorted(set(classes), key=key))
+
+
+def categories(texts: Sequence[str | None]) -> Column:
+    classes = in_natural_order(text for text in texts if text is not None)
+    places: dict[str | None, float] = {None: np.nan} | {text: place for place, text in enumerate(classes)}
+    return Column(np.array([places[text] for text in texts], np.float64), classes)
+
+
+def one_spelling(counts: Counter[str]) -> dict[str, str]:
+    """The commonest spelling of each class, whatever its case, width, spaces or final stop. `a` and `A` stay apart."""
+
+    def key(text: str) -> str:
+        plain = " ".join(unicodedata.normalize("NFKC", text).split())
+        return plain if len(plain) == 1 else plain.casefold().removesuffix(".")
+
+    commonest: dict[str, str] = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], len(text), text)):
+        commonest.setdefault(key(text), text)
+    return {text: commonest[key(text)] for text in counts}
+
+
+def respelled_note(spelling: dict[str, str], where: str) -> list[str]:
+    joined = sorted(text for text, name in spelling.items() if name != text)
+    return [f"Labels: in {where}, these are taken for other spellings of a class: {listed(joined)}"] * bool(joined)
+
+
+def recoded(values: np.ndarray, old: Sequence[str], new: Sequence[str]) -> np.ndarray:
+    places = {text: place for place, text in enumerate(new)}
+    lookup = np.array([*(places.get(text, np.nan) for text in old), np.nan], np.float64)
+    return lookup[np.nan_to_num(values, nan=-1).astype(np.int64)]
+
+
+def without_unused_classes(column: Column) -> Column:
+    if column.classes is None:
+        return column
+    used = tuple(column.classes[int(place)] for place in np.unique(column.values[~np.isnan(column.values)]))
+    return Column(recoded(column.values, column.classes, used), used)
+
+
+def merge_targets(bodies: Iterable[Sequence[Target]]) -> tuple[Target, ...]:
+    merged: dict[str, Target] = {}
+    for target in (target for body in bodies for target in body):
+        known = merged.get(target.name, target.model_copy(update={"labelled": 0}))
+        if known.kind != target.kind:
+            raise InputError(
+                f"labels: {target.name!r} holds classes at one site and measurements at another. "
+                f"Say which it is in each site's labels.kinds."
+            )
+        classes = in_natural_order(known.classes + target.classes)
+        merged[target.name] = known.model_copy(
+            update={"classes": classes, "labelled": known.labelled + target.labelled}
+        )
+    return tuple(merged.values())
+
+
+def shared_labels(labels: np.ndarray, own: Sequence[Target], shared: Sequence[Target]) -> np.ndarray:
+    """One site's labels [n, len(own)] as [n, len(shared)], with the shared classes."""
+    result, names = np.full((len(labels), len(shared)), np.nan), [target.name for target in shared]
+    for values, target in zip(labels.T, own, strict=True):
+        place = names.index(target.name)
+        result[:, place] = recoded(values, target.classes, shared[place].classes) if target.classes else values
+    return result

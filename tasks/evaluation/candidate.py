@@ -1,0 +1,69 @@
+"""A model to be measured, as a reference that any process can load."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from jepaflow.configs.schema import Config
+from jepaflow.configs.section import Value
+from jepaflow.configs.support.own_code import short_name
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.models.inputs import InputSpec
+from jepaflow.models.objectives.base import Objective
+from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.journal import RoundRecord
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.training.device import device_here
+
+CALIBRATION_SAMPLES = 512
+
+
+class Candidate(Value):
+    """Without `weights`, this is the untrained twin: the same encoder as its seed initialises it."""
+
+    config: Config
+    spec: InputSpec
+    device: str
+    store: str
+    weights: str | None
+
+    def untrained(self) -> "Candidate":
+        return self.model_copy(update={"weights": None})
+
+    def has_objective_of(self, other: "Candidate") -> bool:
+        return short_name(self.config.model.objective) == short_name(other.config.model.objective)
+
+    def load(self) -> Objective:
+        objective = build_objective(self.config, self.spec).to(device_here(self.device))
+        if self.weights is not None:
+            objective.load_state_dict(Store(self.store).get(self.weights).tensors)
+        return objective.eval()
+
+    @torch.no_grad()
+    def calibrated_untrained(self, training_samples: list[Samples]) -> Objective | None:
+        """The twin with the data's BatchNorm statistics, if it has such layers. That may help it or hurt it, and a
+        model must beat the better of the two: neither form has learned anything."""
+        objective = self.untrained().load()
+        norms = [module for module in objective.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+        pool = Pool.of(training_samples, CALIBRATION_SAMPLES)
+        if not norms or len(pool) < 2:
+            return None
+        for norm in norms:
+            norm.momentum = None  # a plain average over the batches
+        generator = torch.Generator().manual_seed(0)
+        for places in np.array_split(np.arange(len(pool)), max(1, len(pool) // 64)):
+            objective.train()(pool.batch(places).to(device_here(self.device)), generator)
+        return objective.eval()
+
+
+def candidate_of(folder: RunFolder, run: Run, record: RoundRecord) -> Candidate:
+    return Candidate(
+        config=run.config,
+        spec=run.data.spec,
+        device=run.environment.device,
+        store=str(folder.store),
+        weights=record.result if record.round else None,
+    )

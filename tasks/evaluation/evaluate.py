@@ -1,0 +1,78 @@
+"""Asking the sites to measure a model on their held-out samples, and merging their sums."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from jepaflow.models.objectives.registry import objective_class
+from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.evaluation.held_out import HeldOut, merge_held_out
+from jepaflow.tasks.evaluation.scores import Scores
+from jepaflow.tasks.evaluation.site import EvaluationRequest, Sums
+from jepaflow.tasks.evaluation.spectral.measures import SpectralMeasures, spectral_measures
+from jepaflow.tasks.evaluation.spectral.recoverability import Recoverability, recoverability
+from jepaflow.tasks.federation.update import Tensors
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.sharding.tensors import strip_prefix
+
+# Enough to follow a trend during training, at a small part of a round's cost.
+PERIODIC_SAMPLES = 512
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`absent` are the sites that hold samples out and sent no sums."""
+
+    held_out: HeldOut
+    spectral: SpectralMeasures
+    recoverability: Recoverability | None
+    matching: Scores
+    absent: tuple[str, ...] = ()
+
+    def scalars(self) -> dict[str, float]:
+        held_out = {f"holdout/{name}": float(value) for name, value in self.held_out}
+        return held_out | {f"spectral/{name}": value for name, value in self.spectral.scalars().items()}
+
+
+def evaluation_requests(
+    candidate: Candidate, data: PreparedData, samples: int, threads: int, scratch: str, *, recover: bool = False
+) -> list[EvaluationRequest]:
+    """One for each site that holds enough out; they share `samples` in proportion."""
+    total = sum(site.holdout.count for site in data.sites)
+    return [
+        EvaluationRequest(
+            candidate=candidate,
+            site=site,
+            samples=max(2, math.ceil(samples * site.holdout.count / total)),
+            targets=data.targets if recover else (),
+            threads=threads,
+            scratch=scratch,
+        )
+        for site in data.sites
+        if site.holdout.count >= site.fewest
+    ]
+
+
+def parts_of(store: Store, replies: Sequence[Sums], part: str) -> Iterator[Tensors]:
+    return (strip_prefix(store.get(reply.ref).tensors, part) for reply in replies)
+
+
+def merge_evaluation(
+    candidate: Candidate, data: PreparedData, replies: Sequence[Sums], scratch: str, *, recover: bool = False
+) -> Evaluation:
+    store, config = Store(scratch), candidate.config
+    threshold = objective_class(config).alignment_threshold
+    held_out, matching = merge_held_out(parts_of(store, replies, "held_out"), threshold)
+    if candidate.weights is None:
+        calibrated = merge_held_out(parts_of(store, replies, "calibrated"), threshold)
+        held_out, matching = max((held_out, matching), calibrated, key=lambda form: form[1].mean)
+    names = [reply.site for reply in replies]
+    spectral = spectral_measures(zip(names, parts_of(store, replies, "spectral"), strict=True))
+    recovered = None
+    if recover and data.targets and replies:
+        recovered = recoverability(parts_of(store, replies, "recovery"), data.targets, config)
+    for ref in {reply.ref for reply in replies}:
+        store.remove(ref)
+    absent = {site.name for site in data.sites if site.holdout.count}.difference(names)
+    return Evaluation(held_out, spectral, recovered, matching, tuple(sorted(absent)))

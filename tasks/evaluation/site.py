@@ -1,0 +1,98 @@
+"""Measuring models at a site. Only sums and counts leave it."""
+
+from collections.abc import Callable
+
+import torch
+
+from jepaflow.configs.section import Value
+from jepaflow.configs.sharding import ShardingConfig
+from jepaflow.models.objectives.base import Objective
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.prepared import SiteData, Target
+from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.evaluation.cell_size import as_sent, whole_cells
+from jepaflow.tasks.evaluation.held_out import held_out_sums
+from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.spectral.recoverability import recoverability_sums
+from jepaflow.tasks.evaluation.spectral.similarity import cka_sums
+from jepaflow.tasks.evaluation.spectral.sums import count_sketch, spectral_sums
+from jepaflow.tasks.federation.update import Tensors
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
+
+# Sums are read once, and can be computed again.
+SCRATCH_LAYOUT = ShardingConfig(shards=1, parity=0)
+
+
+class EvaluationRequest(Value):
+    """Recoverability is measured for `targets`, if there are any.
+
+    `readouts` are tensors in the scratch store that the coordinator has for the job, such as the heads to score.
+    """
+
+    candidate: Candidate
+    site: SiteData
+    samples: int
+    targets: tuple[Target, ...] = ()
+    threads: int
+    scratch: str
+    readouts: str | None = None
+
+
+class ComparisonRequest(Value):
+    ours: EvaluationRequest
+    theirs: EvaluationRequest
+
+
+class Sums(Value):
+    """A reference into the scratch store."""
+
+    site: str
+    ref: str
+
+
+def evaluate_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> Sums:
+    torch.set_num_threads(request.threads)
+    candidate, site, pool = request.candidate, request.site, _held_out(request)
+    (holdout,) = pool.parts
+    objective = reporting(candidate.load(), heartbeat)
+    sums = add_prefixes(
+        held_out=as_sent(held_out_sums(objective, pool), site),
+        spectral=spectral_sums(objective, holdout, candidate.config, pool.rows),
+    )
+    if candidate.weights is None:
+        calibrated = candidate.calibrated_untrained([Samples(site.train)])
+        sums |= add_prefixes(
+            calibrated=as_sent(held_out_sums(reporting(calibrated, heartbeat), pool), site)
+            if calibrated
+            else strip_prefix(sums, "held_out")
+        )
+    if request.targets:
+        recovery = recoverability_sums(objective, holdout, request.targets, candidate.config, pool.rows, site.fewest)
+        sums |= add_prefixes(recovery=recovery)
+    return Sums(site=request.site.name, ref=Store(request.scratch).put(sums, SCRATCH_LAYOUT))
+
+
+def compare_at_site(request: ComparisonRequest, heartbeat: Callable[[], None]) -> Sums:
+    torch.set_num_threads(request.ours.threads)
+    sums: Tensors = {}
+    embeddings, width = [], request.ours.candidate.config.spectral.max_features
+    for side, part in (("ours", request.ours), ("theirs", request.theirs)):
+        objective, pool = reporting(part.candidate.load(), heartbeat), _held_out(part)
+        sums |= add_prefixes(**{side: as_sent(held_out_sums(objective, pool), part.site)})
+        embeddings.append(count_sketch(torch.from_numpy(pool.embed(objective.embedder())), width).numpy())
+    sums |= add_prefixes(cka=cka_sums(*embeddings))
+    return Sums(site=request.ours.site.name, ref=Store(request.ours.scratch).put(sums, SCRATCH_LAYOUT))
+
+
+def _held_out(request: EvaluationRequest) -> Pool:
+    site = request.site
+    return Pool.of([Samples(site.holdout)], whole_cells(request.samples, site.holdout.count, site.fewest))
+
+
+def reporting(objective: Objective, heartbeat: Callable[[], None]) -> Objective:
+    """Whatever measures it, each batch through it is a sign of life."""
+    first_layer = next(module for module in objective.embedder().modules() if list(module.parameters(recurse=False)))
+    for module in (objective, first_layer):
+        module.register_forward_hook(lambda *_: heartbeat())
+    return objective

@@ -1,0 +1,55 @@
+"""Evaluation and the gate, as Prefect tasks."""
+
+import contextlib
+from concurrent.futures import CancelledError
+from threading import Event
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from jepaflow.configs.support.files import write_atomically
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.evaluation.evaluate import Evaluation, merge_evaluation
+from jepaflow.tasks.evaluation.neighbours import Picture, nearest_neighbours
+from jepaflow.tasks.evaluation.probes import Baselines, Probing, probe_baselines, run_probes
+from jepaflow.tasks.evaluation.ridge_probes import ridge_probes
+from jepaflow.tasks.evaluation.site import EvaluationRequest, Sums
+from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.executor import Executor, SiteFailure, ask
+from jepaflow.tasks.run.journal import RoundEvaluation, RoundRecord, read_journal
+
+
+@task(name="evaluate-site", cache_policy=NO_CACHE)
+def evaluate_site(request: EvaluationRequest, executor: Executor) -> Sums | SiteFailure:
+    return ask(executor, "evaluate", request, Sums, request.site.name)
+
+
+@task(name="spectral-evaluation", cache_policy=NO_CACHE)
+def merge_sums(folder: RunFolder, record: RoundRecord, sums: list[Sums], recover: bool) -> Evaluation:
+    run = load_run(folder)
+    candidate = candidate_of(folder, run, record)
+    evaluation = merge_evaluation(candidate, run.data, sums, str(folder.scratch), recover=recover)
+    path = folder.evaluation(record.round)
+    if record.outcome != "stopped" and not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, RoundEvaluation(round=record.round, metrics=evaluation.scalars()).model_dump_json())
+    return evaluation
+
+
+@task(name="probe-baselines", cache_policy=NO_CACHE)
+def measure_baselines(folder: RunFolder, unwanted: Event) -> Baselines | None:
+    run = load_run(folder)
+    with contextlib.suppress(CancelledError):
+        untrained = candidate_of(folder, run, read_journal(folder)[0])
+        return probe_baselines(untrained, run.data, unwanted) if run.data.readable else None
+    return None
+
+
+@task(name="probe", cache_policy=NO_CACHE)
+def probe(folder: RunFolder, executor: Executor, baselines: Baselines | None) -> tuple[Probing, list[list[Picture]]]:
+    run = load_run(folder)
+    candidate = candidate_of(folder, run, read_journal(folder)[-1])
+    if not run.data.readable:
+        return ridge_probes(candidate, run.data, str(folder.scratch), run.environment.threads, executor), []
+    return run_probes(candidate, run.data, baselines), nearest_neighbours(candidate, run.data)

@@ -1,0 +1,180 @@
+"""The `workload` that a submission is handed: AlgoPerf's interface over any objective."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from jepaflow.configs.schema import Config
+from jepaflow.models.batch import Batch
+from jepaflow.models.objectives.base import Outcome
+from jepaflow.models.objectives.classifier import Classified, Classifier
+from jepaflow.models.objectives.registry import build_objective
+from jepaflow.models.seeding import seed_for
+from jepaflow.tasks.experiments.algoperf import spec
+from jepaflow.tasks.experiments.algoperf.course import Scoring, SubmissionContext
+from jepaflow.tasks.experiments.algoperf.parameters import Trainable, parameter_types
+from jepaflow.tasks.experiments.algoperf.submission import BrokenSubmission, Unsupported
+
+LOGGED_PREFIX = "submission_"
+# What a submission is told where `workload.seconds` sets no limit.
+A_DAY = 86_400.0
+
+
+class MetricsLogger:
+    def __init__(self) -> None:
+        self.latest: dict[str, Tensor] = {}
+
+    def append_scalar_metrics(self, metrics: Mapping[str, Any], *_: Any, **__: Any) -> None:
+        for name, value in metrics.items():
+            number = value.item() if isinstance(value, Tensor) else value
+            self.latest[LOGGED_PREFIX + re.sub(r"\W", "_", name)] = torch.tensor(float(number))
+
+
+class Facade(spec.Workload):
+    """`outcome` is the step's first forward pass in training mode, for the loop to record."""
+
+    def __init__(self, model: Trainable, config: Config, course: SubmissionContext) -> None:
+        self._config, self._course = config, course
+        self._supervised = isinstance(model.objective, Classifier)
+        self._device = next(model.parameters()).device
+        self.outcome: Outcome | None = None
+        self.metrics_logger = MetricsLogger()
+        self.model_params_types = parameter_types(model)
+        self.param_shapes = {name: spec.ShapeTuple(weight.shape) for name, weight in model.named_parameters()}
+        self.loss_type = spec.LossType.SOFTMAX_CROSS_ENTROPY if self._supervised else spec.LossType.MEAN_SQUARED_ERROR
+        self.step_hint = course.total_steps
+        self.max_allowed_runtime_sec = config.workload.seconds or A_DAY
+        self.eval_period_time_sec = self.max_allowed_runtime_sec / config.workload.evaluations
+        self.eval_batch_size = config.train.batch_size
+        self.train_mean, self.train_stddev = course.spec.mean, course.spec.std
+        self.target_metric_name = course.scoring.score.partition("/")[2] if course.scoring else "loss"
+        self.validation_target_value = self.test_target_value = config.workload.target
+        sizes = course.scoring.sizes if course.scoring else {}
+        self.num_train_examples, self.num_eval_train_examples = course.samples, sizes.get("train", 0)
+        self.num_validation_examples, self.num_test_examples = sizes.get("validation", 0), sizes.get("test", 0)
+
+    def init_model_fn(
+        self, rng: Any, dropout_rate: float | None = None, aux_dropout_rate: float | None = None
+    ) -> tuple[Trainable, None]:
+        """No network here has dropout of a second kind."""
+        seed, scoring = _seed(rng), self._course.scoring
+        reseeded = self._config.model_copy(update={"seed": seed})
+        objective = scoring.untrained(seed) if scoring else build_objective(reseeded, self._course.spec)
+        set_dropout(objective, dropout_rate)
+        return Trainable(objective.to(self._device)), None
+
+    def model_fn(
+        self,
+        params: nn.Module,
+        augmented_and_preprocessed_input_batch: Mapping[str, Tensor],
+        model_state: Any,
+        mode: spec.ForwardPassMode,
+        rng: Any,
+        update_batch_norm: bool,
+        dropout_rate: float | None = None,
+    ) -> tuple[Tensor, None]:
+        """A classifier's logits. A JEPA's loss belongs to the whole batch: it gives that for each unmasked sample.
+
+        Views and masks follow from `rng`, so two passes with the same one see the same.
+        """
+        batch, training = augmented_and_preprocessed_input_batch, mode == spec.ForwardPassMode.TRAIN
+        kept = batch["weights"] != 0 if "weights" in batch else torch.ones(len(batch["inputs"]), dtype=torch.bool)
+        if not self._supervised and not kept.all():
+            batch = {name: tensor[kept] for name, tensor in batch.items()}
+        set_dropout(params.train(training), dropout_rate)
+        with (
+            self._course.precision(),
+            torch.set_grad_enabled(training and torch.is_grad_enabled()),
+            contextlib.nullcontext() if update_batch_norm else _statistics_held(params),
+        ):
+            outcome = params(_ours(batch), torch.Generator().manual_seed(_seed(rng)))
+        if training and self.outcome is None:
+            self.outcome = outcome
+        return outcome.logits if isinstance(outcome, Classified) else outcome.loss * kept.to(self._device), None
+
+    def loss_fn(
+        self, label_batch: Tensor, logits_batch: Tensor, mask_batch: Tensor | None = None, label_smoothing: float = 0.0
+    ) -> dict[str, Tensor]:
+        mask = logits_batch.new_ones(len(logits_batch)) if mask_batch is None else mask_batch
+        if self._supervised:
+            losses = functional.cross_entropy(
+                logits_batch, label_batch, reduction="none", label_smoothing=label_smoothing
+            )
+        elif (losses := logits_batch)[mask == 0].nan_to_num().any():
+            raise BrokenSubmission("a JEPA cannot mask its loss afterwards. Set batch['weights'] before model_fn.")
+        losses = losses * mask
+        return {"summed": losses.sum(), "n_valid_examples": mask.sum(), "per_example": losses}
+
+    def output_activation_fn(self, logits_batch: Tensor, framework: str = "pytorch") -> Tensor:
+        return logits_batch.softmax(-1) if self._supervised else logits_batch
+
+    def is_output_params(self, param_key: str) -> bool:
+        return self._supervised and param_key.startswith("head.")
+
+    def eval_model(self, global_batch_size: int, params: Trainable, *_: Any, **__: Any) -> dict[str, float]:
+        return self._scoring().evaluate(params.objective)
+
+    def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
+        return self._scoring().reaches_target(eval_result[f"validation/{self.target_metric_name}"])
+
+    def has_reached_test_target(self, eval_result: Mapping[str, float]) -> bool:
+        return self._scoring().reaches_target(eval_result[f"test/{self.target_metric_name}"])
+
+    def _scoring(self) -> Scoring:
+        if self._course.scoring is None:
+            raise Unsupported("the submission evaluates the model, which it can in a sweep or a check, not in a run.")
+        return self._course.scoring
+
+
+def rng_for(*parts: int | str) -> np.ndarray:
+    """A random state as AlgoPerf has it under PyTorch: two 32-bit numbers."""
+    return np.array(divmod(seed_for(*parts) >> 1, 2**31), np.uint32)
+
+
+def theirs(batch: Batch) -> dict[str, Tensor]:
+    """A batch under AlgoPerf's names. A JEPA's targets are zeros."""
+    others, x = {name: tensor for name, tensor in batch.tensors.items() if name not in ("x", "y")}, batch.x
+    targets = batch.tensors.get("y", torch.zeros(len(x), dtype=torch.int64, device=x.device))
+    return {"inputs": x, "targets": targets, "weights": x.new_ones(len(x)), **others, **_identities(batch)}
+
+
+def _identities(batch: Batch) -> dict[str, Tensor]:
+    return {"ids": batch.ids.to(batch.x.device), "groups": batch.groups.to(batch.x.device)}
+
+
+def _ours(batch: Mapping[str, Tensor]) -> Batch:
+    rest = dict(batch)
+    x = rest.pop("inputs")
+    zeros = torch.zeros(len(x), dtype=torch.int64, device=x.device)
+    y, ids, groups = (rest.pop(name, zeros) for name in ("targets", "ids", "groups"))
+    return Batch({"x": x, "y": y, **rest}, ids.cpu(), groups.cpu())
+
+
+def set_dropout(model: nn.Module, rate: float | None) -> None:
+    for layer in model.modules():
+        if isinstance(layer, _DropoutNd) and rate is not None:
+            layer.p = rate
+
+
+def _seed(rng: Any) -> int:
+    return seed_for(*map(repr, np.ravel(rng).tolist()))
+
+
+@contextlib.contextmanager
+def _statistics_held(model: nn.Module) -> Iterator[None]:
+    norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
+    for norm in norms:
+        norm.track_running_stats = False
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.track_running_stats = True

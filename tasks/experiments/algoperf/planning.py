@@ -1,0 +1,104 @@
+"""Before a run with a submission: refuse what cannot work, and say what the run will not keep."""
+
+import torch
+from torch import Tensor
+
+from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.own_code import describe, short_name
+from jepaflow.models.batch import Batch
+from jepaflow.models.inputs import InputSpec
+from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.experiments.algoperf.adapter import Submitted
+from jepaflow.tasks.experiments.algoperf.batch_size import with_batch_size
+from jepaflow.tasks.experiments.algoperf.course import SubmissionContext
+from jepaflow.tasks.experiments.algoperf.noise import Noise
+from jepaflow.tasks.experiments.algoperf.submission import Submission, Unstorable
+from jepaflow.tasks.training.batches import SampleOrder
+from jepaflow.tasks.training.device import autocast, choose_device
+from jepaflow.tasks.training.loop import Training, train
+
+# A warm-up may start at zero, and momentum shows in the step after that.
+STEPS, BATCH_SIZE = 3, 8
+# These change a built-in optimizer or its schedule, and the layers' modes, none of which is ours under a submission.
+OPTIMIZER_FAULTS = (
+    *("lr_too_high", "lr_too_low", "scheduler_misconfigured", "batchnorm_eval_mode"),
+    *("code_bug", "missing_zero_grad", "missing_step", "parameters_not_in_optimizer"),
+)
+
+
+def plan_submission(config: Config, spec: InputSpec, samples: int) -> tuple[Config, tuple[str, ...]]:
+    """The config with the submission's batch size, and notes. It takes a few steps on noise to find out."""
+    name = short_name(config.train.optimizer)
+    if config.federation.proximal:
+        raise InputError(f"federation.proximal: {name} makes its own gradients, so none can be added. Set it to 0.")
+    if faults := [each.fault for each in config.inject if each.fault in OPTIMIZER_FAULTS]:
+        raise InputError(f"inject: {faults[0]} needs a built-in optimizer, which {name} is not. Remove it.")
+    try:
+        config, notes = with_batch_size(config)
+        return config, (*notes, *_vetted(config, spec, samples, name))
+    except InputError as error:
+        raise InputError(f"train.optimizer: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise InputError(f"train.optimizer: {name} raised {describe(error)}.") from error
+
+
+def _vetted(config: Config, spec: InputSpec, samples: int, name: str) -> list[str]:
+    submission = Submission(config.train.optimizer, choose_device(config.train.device))
+    notes = [f"{name} sets its own rate, decay and clipping; `train.lr` and the like are not used"]
+    if submission.has("prepare_for_eval"):
+        notes.append("Its prepare_for_eval is called after the last round only: earlier rounds hold training weights")
+
+    unbroken, accumulates = _rehearse(config, spec, samples, in_rounds=False)
+    repeats = _same(unbroken, _rehearse(config, spec, samples, in_rounds=False)[0])
+    if not repeats or submission.declares("update_params", "train_state"):
+        why = "gives other weights each time" if not repeats else "is told the time, and if it acts on that"
+        notes.append(f"{name} {why}{',' if repeats else ', so'} a resume or a replay cannot reproduce the weights")
+    if config.train.ranks > 1 and not (repeats and accumulates):
+        raise InputError(f"{name} must repeat itself and call backward() to be shared by ranks. Set train.ranks to 1.")
+
+    fix = "Keep all state in what init_optimizer_state returns, or set federation.rounds to 1."
+    try:
+        kept = config.federation.rounds == 1 or _same(unbroken, _rehearse(config, spec, samples, in_rounds=True)[0])
+    except Unstorable as error:
+        raise InputError(f"{name} cannot go on from one round to the next: {error}. {fix}") from None
+    if repeats and not kept:
+        raise InputError(
+            f"{name} cannot go on from one round to the next: it trains differently once its state has been stored "
+            f"and restored. Some must lie in a closure, a class or the gradients. {fix}"
+        )
+    return notes
+
+
+def _rehearse(config: Config, spec: InputSpec, samples: int, *, in_rounds: bool) -> tuple[list[Tensor], bool]:
+    """The weights, and whether `.grad` was ever filled. `in_rounds`, each step starts from stored state alone."""
+    device, noise = choose_device(config.train.device), Noise(spec, STEPS * BATCH_SIZE, seed=0)
+    order, precision = SampleOrder(len(noise), BATCH_SIZE, seed=0), autocast("float32", device)
+
+    def batch(step: int) -> Batch:
+        return noise.batch(order.rows(step)).to(device)
+
+    course = SubmissionContext(spec, samples, batch, max(STEPS, config.train.steps), config.seed, precision)
+    filled: list[Tensor] = []
+
+    def start(last: Training | None) -> Training:
+        objective = build_objective(config, spec).to(device)
+        objective.load_state_dict((last.objective if last else objective).state_dict())
+        optimizer = Submitted(objective, config, course)
+        optimizer.load_state(last.optimizer.state() if last else {})
+        for weight in optimizer.inner.param_groups[0]["params"]:
+            weight.register_post_accumulate_grad_hook(filled.append)
+        return Training(objective, optimizer, batch, lambda _: 0.0, course.total_steps, torch.Generator(), precision)
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        training = start(None)
+        for number in range(STEPS):
+            training = start(training) if in_rounds and number else training
+            torch.manual_seed(number)
+            next(train(training, range(number, number + 1)))
+    return list(training.objective.weights().values()), bool(filled)
+
+
+def _same(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    return all(torch.equal(one.nan_to_num(), other.nan_to_num()) for one, other in zip(ours, theirs, strict=True))

@@ -1,0 +1,12 @@
+"""The drill's stages, as Prefect tasks."""
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from jepaflow.tasks.experiments.drill.case import Case, Pair
+from jepaflow.tasks.experiments.drill.trial import run_pair
+
+
+@task(name="rehearse", task_run_name="{faulty.truth}-on-{faulty.workload}", cache_policy=NO_CACHE)
+def rehearse(healthy: Case, faulty: Case) -> Pair:
+    return run_pair(healthy, faulty)

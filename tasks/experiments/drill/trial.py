@@ -1,0 +1,100 @@
+"""Training one case round by round, as a site does, with a diagnosis after each round."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch.nn import functional
+
+from jepaflow.configs.schema import Config
+from jepaflow.models.objectives.base import Objective
+from jepaflow.models.objectives.classifier import Classifier
+from jepaflow.models.seeding import seed_for
+from jepaflow.tasks.experiments.drill.case import HEALTHY, Case, Pair, Trial, verdict
+from jepaflow.tasks.experiments.drill.distractions import distracted, prepare_network
+from jepaflow.tasks.experiments.drill.splits import Split, split_of
+from jepaflow.tasks.experiments.drill.workloads import config_of, objective_of
+from jepaflow.tasks.faults.diagnosis import diagnose_run
+from jepaflow.tasks.faults.finding import alarms
+from jepaflow.tasks.faults.trace import Trace
+from jepaflow.tasks.training.batches import SampleOrder
+from jepaflow.tasks.training.device import autocast
+from jepaflow.tasks.training.loop import Training
+from jepaflow.tasks.training.optimizers.base import Optimizer, build_optimizer
+from jepaflow.tasks.training.recorded import train_recorded
+from jepaflow.tasks.training.schedule import learning_rate
+
+SITE = "site-0"
+
+
+def run_pair(healthy: Case, faulty: Case) -> Pair:
+    suffered = run_trial(faulty)[0]
+    fix = next((finding.fix.set for finding in alarms(suffered.findings)), None)
+    # The fault stays injected: the fix has to work in spite of it.
+    mended = run_trial(faulty.model_copy(update={"settings": faulty.settings | fix}))[0] if fix else None
+    return Pair(healthy=run_trial(healthy)[0], faulty=suffered, mended=mended)
+
+
+def run_trial(case: Case) -> tuple[Trial, Trace]:
+    config = config_of(case)
+    split = split_of(case, config)
+    # The diagnoser is told nothing of what was injected.
+    blind = config.model_copy(update={"inject": ()})
+    trace, noticed = Trace(), None
+    for objective, segment in rounds(case, config, split):  # noqa: B007 (the last objective is scored)
+        trace = Trace.join([trace, segment])
+        findings = diagnose_run({SITE: trace}, blind)
+        if noticed is None and verdict(findings) == case.truth != HEALTHY:
+            noticed = trace.steps + (trace.crash is not None)
+        if any(finding.severity == "critical" for finding in findings):
+            break
+    return Trial(case=case, findings=tuple(findings), noticed=noticed, accuracy=_accuracy(objective, split)), trace
+
+
+def rounds(case: Case, config: Config, split: Split) -> Iterator[tuple[Objective, Trace]]:
+    """Each round starts from a fresh objective and optimizer that hold the last one's state."""
+    length = config.train.steps // config.federation.rounds
+    total = length * config.federation.rounds
+    order = SampleOrder(len(split.train), config.train.batch_size, case.seed)
+    last: Training | None = None
+    for number in range(1, config.federation.rounds + 1):
+        objective = objective_of(case, config, split.spec, split.classes)
+        prepare_network(case.distraction, objective)
+        optimizer = _optimizer(case, objective, config)
+        if last:
+            objective.load_state_dict(last.objective.state_dict())
+            optimizer.load_state(last.optimizer.state())
+        last = Training(
+            objective=objective,
+            optimizer=optimizer,
+            batch=lambda step: split.train.batch(order.rows(step)),
+            learning_rate=functools.partial(learning_rate, config.train, total_steps=total),
+            total_steps=total,
+            generator=torch.Generator().manual_seed(seed_for(case.seed, number)),
+            precision=autocast("float32", torch.device("cpu")),
+        )
+        training, steps = distracted(case.distraction, last, case.seed), range((number - 1) * length, number * length)
+        faults = [injection for injection in config.inject if injection.applies_to(0, SITE, number)]
+        yield objective, train_recorded(training, steps, config, faults, split.train, split.holdout).trace
+
+
+def _optimizer(case: Case, objective: Objective, config: Config) -> Optimizer:
+    if not case.sgd:
+        return build_optimizer(objective, config.train)
+    return Optimizer(objective, torch.optim.SGD(objective.parameters(), config.train.lr, 0.9), config.train.clip)
+
+
+@torch.no_grad()
+def _accuracy(objective: Objective, split: Split) -> float:
+    """A classifier's own; for a JEPA, that of a ridge probe on its features."""
+    embedder = objective.eval().embedder()
+    features = embedder(split.holdout.x)[0]
+    if isinstance(objective, Classifier):
+        scores = objective.head(features)
+    else:
+        known = embedder(split.train.x[:1000])[0].double().nan_to_num(0, 0, 0)
+        mean, spread = known.mean(0), known.std(0) + 1e-6
+        known, truth = (known - mean) / spread, functional.one_hot(split.train.y[:1000], split.classes).double()
+        probe = torch.linalg.solve(known.T @ known + torch.eye(known.shape[1]), known.T @ truth)
+        scores = (features - mean) / spread @ probe
+    return float((scores.argmax(1) == split.holdout.y).float().mean())

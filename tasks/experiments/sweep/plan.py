@@ -1,0 +1,132 @@
+"""A sweep's trials, each named by everything that decides its result."""
+
+import importlib.metadata
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jepaflow.configs.loading import load_config
+from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.names import resolve
+from jepaflow.configs.support.stored_code import fingerprint_code
+from jepaflow.configs.support.text import listed
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.tasks.data.cache.hashing import name_of
+from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.experiments.algoperf.adapter import is_submission
+from jepaflow.tasks.experiments.sweep.points import INERT, Point, label, needs_rounds, varied, with_one_thread
+from jepaflow.tasks.experiments.sweep.trial import TrialRequest
+from jepaflow.tasks.experiments.workloads.workload import Workload
+from jepaflow.tasks.federation.planning import plan_run
+from jepaflow.tasks.run.description import StartingPoint
+from jepaflow.tasks.training.optimizers.base import OPTIMIZERS
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """`save` puts the starting weights in a run's folder."""
+
+    point: StartingPoint
+    weights_hash: str
+    save: Callable[[RunFolder], None]
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """`config` has what a warm start fixes."""
+
+    config: Config
+    data: PreparedData
+    warm: WarmStart | None = None
+
+
+@dataclass(frozen=True)
+class PlannedTrial:
+    """`point` is a place in the plan's points. `path` will hold the result, for any sweep that has this trial."""
+
+    point: int
+    name: str
+    path: Path
+    config: Config
+    data: PreparedData
+    warm: WarmStart | None
+
+    @property
+    def key(self) -> str:
+        return self.path.stem
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The same request gives the same `folder`, which is how a sweep resumes."""
+
+    base: Config
+    points: Sequence[Point]
+    trials: Sequence[PlannedTrial]
+    federated: bool
+    score: str
+    higher_is_better: bool
+    folder: Path
+
+    @property
+    def scratch(self) -> Path:
+        return self.folder / "scratch"
+
+    @property
+    def mlflow_run(self) -> Path:
+        return self.folder / "mlflow-run"
+
+    def request(self, trial: PlannedTrial) -> TrialRequest:
+        """Each has a folder of its own, since a node that was cut off may still be writing to the last."""
+        folder, warm = RunFolder(self.scratch / uuid.uuid4().hex), trial.warm
+        if warm:
+            warm.save(folder)
+        scratch = str(folder.path) if self.federated else None
+        return TrialRequest(config=trial.config, data=trial.data, scratch=scratch, starting_point=warm and warm.point)
+
+
+def plan_sweep(
+    base: Config, points: Sequence[Point], seeds: int, home: Path, begin: Callable[[Config], Beginning]
+) -> Plan:
+    """Whatever is wrong with a config for its data is raised here, before any trial runs."""
+    federated, keys, trials, scores = needs_rounds(points), varied(points), [], set()
+    for place, point in enumerate(points):
+        for seed in range(base.seed, base.seed + seeds):
+            begun = begin(load_config(with_one_thread(point.config), {"seed": seed, "sharding.store": None}))
+            name = label({key: point.settings[key] for key in keys} | {"seed": seed})
+            path = home / "trials" / f"{_key(begun, federated)}.json"
+            trials.append(PlannedTrial(place, name, path, begun.config, begun.data, begun.warm))
+        workload = _checked(begun, federated)
+        scores.add((workload.score, workload.higher_is_better))
+    if len(scores) > 1:
+        raise InputError(f"The configs are scored differently ({listed(sorted(dict(scores)))}). Sweep them apart.")
+    folder = home / name_of(base.experiment, [(trial.name, trial.key) for trial in trials])[:12]
+    return Plan(base, points, trials, federated, *scores.pop(), folder)
+
+
+def _checked(begun: Beginning, federated: bool) -> Workload:
+    config, workload = begun.config, Workload.of(begun.config, begun.data)
+    if workload.splits.target is None:
+        raise InputError("data.labels: a sweep ranks by a probe, never by a JEPA's loss. Label some of the data.")
+    if federated and workload.supervised:
+        raise InputError("workload.network: a classifier trains at one site, from scratch. Leave out the federation.")
+    if federated:
+        plan_run(config, begun.data)
+    else:
+        workload.untrained(config.seed)
+    if not is_submission(config):
+        resolve(config.train.optimizer, OPTIMIZERS, "train.optimizer")
+    elif not Path(config.train.optimizer).is_file():
+        raise InputError(f"train.optimizer: {config.train.optimizer} does not exist. Check the path.")
+    return workload
+
+
+def _key(begun: Beginning, federated: bool) -> str:
+    config, release = begun.config, importlib.metadata.version("jepaflow")
+    settings = config.model_dump(mode="json", exclude={**dict.fromkeys(INERT, True), "federation": {"workers"}})
+    # A submission is told a classifier's name, to choose the batch size by.
+    name = config.name if config.workload.network else None
+    start = begun.warm and begun.warm.weights_hash
+    return name_of(settings, name, begun.data.fingerprint, start, fingerprint_code(config), federated, release)

@@ -1,0 +1,85 @@
+"""A workload's samples: those it trains on, and the three sets that it is scored with."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.models.batch import Batch
+from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.prepared import PreparedData, Target
+from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.probes import declared_first
+
+# A trial is scored a dozen times. On 2,000 samples an accuracy is known to about a point.
+MAX_KNOWN, MAX_SCORED = 1000, 2000
+MIN_SCORED = 2
+
+
+@dataclass(frozen=True)
+class Split:
+    """`labels` are float64, and NaN throughout where the data has none."""
+
+    pool: Pool
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.pool)
+
+    def take(self, places: np.ndarray) -> "Split":
+        return Split(self.pool.take(places), self.labels[places])
+
+    def batch(self, places: np.ndarray, *, classes: bool) -> Batch:
+        batch = self.pool.batch(places)
+        return (
+            replace(batch, tensors={**batch.tensors, "y": torch.from_numpy(self.labels[places]).long()})
+            if classes
+            else batch
+        )
+
+
+@dataclass(frozen=True)
+class Splits:
+    """`known` is not held out: a probe is fitted on it, and `train/` metrics are of it."""
+
+    spec: InputSpec
+    target: Target | None
+    train: Split
+    known: Split
+    validation: Split
+    test: Split
+
+
+def real_splits(config: Config, data: PreparedData) -> Splits:
+    """All sites as one. The hold-out's groups go to validation and test in turn, whatever the seed."""
+    if not data.readable:
+        raise InputError("a workload needs its samples on this machine. Use `runner: local`, with data that is here.")
+    supervised = config.workload.network is not None
+    targets = [target for target in declared_first(data, config.verification) if target.classes or not supervised]
+    target = targets[0] if targets else None
+    if supervised and target is None:
+        raise InputError(f"data.labels: {config.name} trains a classifier, and the data has no classes. Add labels.")
+
+    def opened(*parts: str) -> Split:
+        pool = Pool.of([Samples(getattr(site, part)) for site in data.sites for part in parts])
+        labels = pool.column(lambda samples: samples.labels(target.name)) if target else np.full(len(pool), np.nan)
+        return Split(pool, labels)
+
+    def labelled(split: Split) -> Split:
+        return split.take(np.flatnonzero(~np.isnan(split.labels))) if target else split
+
+    train, scored = opened("train"), labelled(opened("labelled") if target else opened("train", "holdout"))
+    held_out = scored.pool.column(lambda samples: samples.held_out)
+    _, group = np.unique(scored.pool.column(lambda samples: samples.groups)[held_out], return_inverse=True)
+    validation, test = (scored.take(np.flatnonzero(held_out)[group % 2 == side][:MAX_SCORED]) for side in (0, 1))
+    known = scored.take(np.flatnonzero(~held_out)[:MAX_KNOWN])
+    train = labelled(train) if supervised else train
+    if min(map(len, (train, known, validation, test))) < MIN_SCORED:
+        raise InputError(
+            f"data.holdout: {len(known)} {'labelled ' * bool(target)}samples are for training, {len(validation)} for "
+            f"validation and {len(test)} for the test. Each needs {MIN_SCORED}: add data, or change data.holdout."
+        )
+    return Splits(data.spec, target, train, known, validation, test)

@@ -1,0 +1,163 @@
+"""What a registered model and an exported file say about themselves, and a registered model's own files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load, save_file
+
+from jepaflow.configs.data import DataConfig, SignalsConfig
+from jepaflow.configs.schema import Config
+from jepaflow.configs.section import Value
+from jepaflow.configs.support.errors import InputError, IntegrityError
+from jepaflow.configs.support.names import suggestion
+from jepaflow.configs.support.own_code import short_name
+from jepaflow.configs.support.stored_code import store_code, with_stored_code
+from jepaflow.models.embedder import Embedder
+from jepaflow.models.inputs import InputSpec
+from jepaflow.models.objectives.base import Objective
+from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.data.cache.hashing import digest_of
+from jepaflow.tasks.data.prepared import HoldoutRule
+from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.protocol import MIN_LABELS
+from jepaflow.tasks.sharding.tensors import weights_hash
+from jepaflow.tasks.verification.champion import with_filters
+
+CARD = "card.json"
+WEIGHTS = "objective.safetensors"
+HEADS = "heads.npz"
+SEEN = "seen.npy"
+CODE = "code"
+
+
+class Embedding(Value):
+    channels: tuple[str, ...]
+    features: int
+
+
+class Prediction(Value):
+    """Without `classes`, the target is a number."""
+
+    target: str
+    classes: tuple[str, ...]
+
+
+class ModelCard(Value):
+    """`predictions` are made from the first of `embeddings`. `digests` are the SHA-256 of the heads and of `seen`."""
+
+    format: int = 1
+    run_id: str
+    objective: str
+    encoder: str
+    pooling: str
+    embeddings: dict[str, Embedding]
+    predictions: tuple[Prediction, ...] = ()
+    spec: InputSpec
+    holdout_rule: HoldoutRule
+    started_from: str | None = None
+    weights_hash: str
+    journal_head: str
+    digests: dict[str, str] = {}
+    config: Config
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """`seen` holds the keys of the samples that it and its ancestors were trained on, where they are known."""
+
+    card: ModelCard
+    objective: Objective
+    heads: tuple[Head, ...] = ()
+    seen: np.ndarray | None = None
+
+    def write(self, folder: Path) -> None:
+        save_file(self.objective.weights(), folder / WEIGHTS)
+        store_code(self.card.config, folder / CODE)
+        if self.heads:
+            parts = [(place, part) for place in range(len(self.heads)) for part in ("weight", "bias")]
+            np.savez(folder / HEADS, **{f"{place}.{part}": getattr(self.heads[place], part) for place, part in parts})
+        if self.seen is not None:
+            np.save(folder / SEEN, self.seen)
+        digests = {name: digest_of(folder / name) for name in (HEADS, SEEN) if (folder / name).exists()}
+        card = self.card.model_copy(update={"digests": digests})
+        (folder / CARD).write_text(card.model_dump_json(indent=1), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> "StoredModel":
+        card = ModelCard.read(folder / CARD)
+        try:
+            weights = load((folder / WEIGHTS).read_bytes())
+        except (SafetensorError, FileNotFoundError):
+            weights = {}
+        found = {name: (folder / name).is_file() and digest_of(folder / name) for name in (HEADS, SEEN)}
+        intact = {WEIGHTS: weights_hash(weights) == card.weights_hash}
+        for name, good in (intact | {name: found[name] == card.digests.get(name, False) for name in found}).items():
+            if not good:
+                raise IntegrityError(f"{name} of run {card.run_id}'s model does not match its hash: it was altered.")
+        card = card.model_copy(update={"config": with_stored_code(card.config, folder / CODE)})
+        objective = build_objective(card.config, card.spec)
+        objective.load_state_dict(weights)
+        arrays = dict(np.load(folder / HEADS)) if card.predictions else {}
+        heads = tuple(
+            Head(each.target, each.classes, arrays[f"{place}.weight"], arrays[f"{place}.bias"])
+            for place, each in enumerate(card.predictions)
+        )
+        return cls(card, objective.eval(), heads, np.load(folder / SEEN) if found[SEEN] else None)
+
+    def embedder(self, signal: str | None) -> Embedder:
+        embedders = self.objective.embedders()
+        if signal is not None and signal not in embedders:
+            raise InputError(f"--signal: this model does not embed {signal!r}. {suggestion(signal, embedders)}")
+        return embedders[signal] if signal else self.objective.embedder()
+
+    def head(self, target: str | None) -> Head:
+        heads = {head.target: head for head in self.heads}
+        if not heads:
+            raise InputError(
+                f"The model of run {self.card.run_id} only embeds: its data had fewer than {MIN_LABELS} labels. "
+                "Train with data.labels set, and the model will predict them."
+            )
+        if target is not None and target not in heads:
+            raise InputError(f"--target: this model does not predict {target!r}. {suggestion(target, heads)}")
+        return self.heads[0] if target is None else heads[target]
+
+
+METADATA_KEY = "jepaflow"
+
+
+class ExportMetadata(Value):
+    """The file takes `channels` of `spec`. `config` is the network's part alone: no path, site or address."""
+
+    format: int = 1
+    run_id: str
+    weights_hash: str
+    spec: InputSpec
+    channels: tuple[str, ...]
+    prediction: Prediction | None
+    holdout_rule: HoldoutRule
+    config: Config
+
+    @classmethod
+    def of(cls, card: ModelCard, channels: tuple[str, ...], prediction: Prediction | None) -> "ExportMetadata":
+        full = card.config
+        names = {key: short_name(getattr(full.model, key)) for key in ("objective", "encoder")}
+        config = Config(
+            data=DataConfig(kind=full.data.kind, signals=with_filters(SignalsConfig(), full.data.signals)),
+            model=full.model.model_copy(update={"init": "scratch", **names}),
+            spectral=full.spectral,
+        )
+        known = card.model_dump(include={"run_id", "weights_hash", "spec", "holdout_rule"})
+        return cls(**known, channels=channels, prediction=prediction, config=config)
+
+    @classmethod
+    def parse(cls, text: str, path: Path) -> "ExportMetadata":
+        try:
+            metadata = cls.model_validate_json(text)
+        except ValidationError:
+            metadata = None
+        if metadata is None or metadata.format > cls.model_fields["format"].default:
+            raise InputError(f"{path}: its metadata is damaged, or from a later jepaflow. Export it again, or upgrade.")
+        return metadata

@@ -1,0 +1,104 @@
+"""Registering a model that passed the gate, and deciding whether it becomes the champion."""
+
+from collections.abc import Sequence
+
+import torch
+
+from jepaflow.configs.section import Value
+from jepaflow.configs.support.own_code import short_name
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.evaluation.candidate import Candidate, candidate_of
+from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.seen import seen_by
+from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT
+from jepaflow.tasks.registry.card import Embedding, ModelCard, Prediction, StoredModel
+from jepaflow.tasks.registry.champion import champion_version, promotion_lock, set_champion
+from jepaflow.tasks.registry.export import CHECKED_SAMPLES, made_up_samples
+from jepaflow.tasks.registry.versions import add_version, load_model
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.executor import Executor
+from jepaflow.tasks.run.journal import RoundRecord
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.verification.champion import ChampionComparison, Contender, compare_with_champion
+
+
+class Registration(Value):
+    model_uri: str
+    promoted: bool
+    comparison: ChampionComparison
+
+
+def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor, heads: Sequence[Head]) -> Registration:
+    name, candidate = run.config.model_name, candidate_of(folder, run, last)
+    stored = _as_stored(folder, run, last, candidate, tuple(heads))
+    version = add_version(name, stored, _samples(run), folder.scratch)
+    if run.config.registry.promote:
+        result = _seek_alias(folder, run, version, _contender(stored, candidate), executor)
+    else:
+        result = ChampionComparison(won=False, reason="It passed the gate. registry.promote is off, so no alias moves.")
+    return Registration(model_uri=f"models:/{name}/{version}", promoted=result.won, comparison=result)
+
+
+def _seek_alias(folder: RunFolder, run: Run, version: int, ours: Contender, executor: Executor) -> ChampionComparison:
+    name = run.config.model_name
+    with promotion_lock():
+        while True:
+            reigning = champion_version(name)
+            if reigning in (None, version):
+                result = ChampionComparison(won=True, reason="It passed the gate, and no other model holds the alias.")
+            else:
+                result = _challenge(folder, run, ours, f"models:/{name}/{reigning}", executor)
+            if champion_version(name) == reigning:  # else another workspace, which the lock does not hold, moved it
+                break
+        if result.won:
+            set_champion(name, version, "run", folder.id, result.reason)
+    return result
+
+
+def _challenge(folder: RunFolder, run: Run, ours: Contender, uri: str, executor: Executor) -> ChampionComparison:
+    champion, scratch = load_model(uri), str(folder.scratch)
+    weights = Store(scratch).put(champion.objective.weights(), SCRATCH_LAYOUT)
+    card, device = champion.card, ours.model.device
+    theirs = Candidate(config=card.config, spec=card.spec, device=device, store=scratch, weights=weights)
+    result = compare_with_champion(
+        ours, _contender(champion, theirs), run.data, scratch, run.environment.threads, executor
+    )
+    return result.model_copy(update={"against": uri})
+
+
+def _contender(stored: StoredModel, candidate: Candidate) -> Contender:
+    return Contender(
+        candidate, stored.card.holdout_rule, stored.seen, {head.target: head.classes for head in stored.heads}
+    )
+
+
+def _samples(run: Run) -> torch.Tensor:
+    if not run.data.readable:
+        return made_up_samples(run.data.spec)
+    return next(Pool.of([Samples(site.holdout) for site in run.data.sites], CHECKED_SAMPLES).inputs())
+
+
+def _as_stored(
+    folder: RunFolder, run: Run, last: RoundRecord, candidate: Candidate, heads: tuple[Head, ...]
+) -> StoredModel:
+    objective = candidate.load().cpu()
+    card = ModelCard(
+        run_id=folder.id,
+        objective=short_name(run.config.model.objective),
+        encoder=short_name(run.config.model.encoder),
+        pooling=objective.embedder().pooling,
+        embeddings={
+            name: Embedding(channels=embedder.channels, features=embedder.features)
+            for name, embedder in objective.embedders().items()
+        },
+        predictions=tuple(Prediction(target=head.target, classes=head.classes) for head in heads),
+        spec=run.data.spec,
+        holdout_rule=run.data.holdout_rule,
+        started_from=run.starting_point.source if run.starting_point else None,
+        weights_hash=last.weights_hash,
+        journal_head=last.hash,
+        config=run.config,
+    )
+    return StoredModel(card, objective, heads, seen_by(folder, run))

@@ -1,0 +1,30 @@
+"""Opening, registering and closing a run, as Prefect tasks."""
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from jepaflow.configs.schema import Config
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.registry.initial_weights import Init, resolve_init
+from jepaflow.tasks.registry.opening import open_folder
+from jepaflow.tasks.registry.promotion import Registration, register
+from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.executor import Executor
+from jepaflow.tasks.run.journal import read_journal
+
+
+@task(name="find-origin", cache_policy=NO_CACHE)
+def find_init(config: Config) -> Init:
+    return resolve_init(config)
+
+
+@task(name="open-run", cache_policy=NO_CACHE)
+def open_run(init: Init, data: PreparedData) -> RunFolder:
+    return open_folder(init, data)
+
+
+@task(name="register", cache_policy=NO_CACHE)
+def register_model(folder: RunFolder, executor: Executor, heads: tuple[Head, ...]) -> Registration:
+    return register(folder, load_run(folder), read_journal(folder)[-1], executor, heads)

@@ -1,0 +1,89 @@
+"""What the stages after training found, gathered into a summary."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.tasks.evaluation.evaluate import Evaluation
+from jepaflow.tasks.evaluation.neighbours import Picture
+from jepaflow.tasks.evaluation.probes import Probe
+from jepaflow.tasks.faults.finding import Finding
+from jepaflow.tasks.faults.trace import Trace
+from jepaflow.tasks.registry.promotion import Registration
+from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.journal import RoundRecord
+from jepaflow.tasks.run.summary import Status, Summary, plain
+from jepaflow.tasks.verification.gate import Verification
+
+
+@dataclass(frozen=True)
+class Results:
+    """A run that failed has only `error`, whether that was a `damaged` store, and what its traces showed."""
+
+    findings: Sequence[Finding]
+    traces: Mapping[str, Trace]
+    trained: Evaluation | None = None
+    untrained: Evaluation | None = None
+    probes: Sequence[Probe] = ()
+    neighbours: Sequence[Sequence[Picture]] = ()
+    verification: Verification = field(default_factory=Verification)
+    registration: Registration | None = None
+    error: str | None = None
+    damaged: bool = False
+
+
+def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], results: Results, began: float) -> Summary:
+    status, reason = _verdict(history, results)
+    trained, registration = results.trained, results.registration
+    names = [site.name for site in run.data.sites]
+    entries = [(record.round, entry) for record in history for entry in record.entries]
+    return Summary(
+        run_id=folder.id,
+        run_dir=str(folder.path),
+        name=run.config.name,
+        status=status,
+        reason=reason,
+        report=str(folder.report),
+        model_uri=registration.model_uri if registration else None,
+        weights_hash=history[-1].weights_hash if history else None,
+        journal_head=history[-1].hash if history else None,
+        started_from=run.starting_point.source if run.starting_point else None,
+        verification=plain(results.verification),
+        probes=plain(results.probes),
+        spectral=plain(trained.spectral) if trained else {},
+        recoverability=plain(trained.recoverability.clean()) if trained and trained.recoverability else {},
+        champion=plain(registration.comparison) if registration else None,
+        faults=plain(results.findings),
+        sites=[
+            {
+                "name": site.name,
+                "samples": site.train.count,
+                "rounds_accepted": sum(record.by_site[index].accepted for record in history if index in record.by_site),
+                "rounds_rejected": sum(
+                    not record.by_site[index].accepted for record in history if index in record.by_site
+                ),
+            }
+            for index, site in enumerate(run.data.sites)
+        ],
+        rejections=[
+            {"site": names[entry.site], "round": number, **entry.rejection.model_dump()}
+            for number, entry in entries
+            if entry.rejection
+        ],
+        seconds={"total": time.time() - began, "training": sum(record.seconds for record in history)},
+    )
+
+
+def _verdict(history: Sequence[RoundRecord], results: Results) -> tuple[Status, str]:
+    if results.error:
+        return "aborted" if results.damaged else "failed", results.error
+    if history[-1].outcome == "stopped":
+        cause = results.findings[0]
+        return "aborted", f"Stopped in round {history[-1].round}, with the last good weights kept: {cause.cause}."
+    if results.registration:
+        return "promoted" if results.registration.promoted else "registered", results.registration.comparison.reason
+    checks = results.verification.checks
+    worst = [check for result in ("fail", "inconclusive") for check in checks if check.result == result]
+    # Where all is inconclusive, the last check is the one that says how much data is needed.
+    return "rejected", (worst[0] if worst[0].result == "fail" else worst[-1]).reason

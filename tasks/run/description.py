@@ -1,0 +1,82 @@
+"""What is fixed when a run starts, and stays so through every resume."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from jepaflow.configs.loading import config_yaml
+from jepaflow.configs.schema import Config
+from jepaflow.configs.section import Value
+from jepaflow.configs.support.files import write_atomically
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.models.objectives.base import Objective
+from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.run.environment import Environment, sites_at_once
+
+WEIGHTS = "start.safetensors"
+SEEN = "seen.npy"
+
+
+class StartingPoint(Value):
+    """`model.init`, resolved once and copied into the run's folder, so that nothing later needs the source.
+
+    `source` names a version, never an alias.
+    """
+
+    source: str
+
+    def save(self, folder: RunFolder, weights: Mapping[str, Tensor], seen: np.ndarray | None) -> None:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        save_file(dict(weights), folder.path / WEIGHTS)
+        if seen is not None:
+            np.save(folder.path / SEEN, seen)
+
+    def weights(self, folder: RunFolder) -> dict[str, Tensor]:
+        return load_file(folder.path / WEIGHTS)
+
+    def seen(self, folder: RunFolder) -> np.ndarray | None:
+        """The keys of the samples that these weights were trained on; None if only their hold-out rule tells."""
+        return np.load(folder.path / SEEN) if (folder.path / SEEN).exists() else None
+
+
+class Run(Value):
+    """`active` are the sites that have training samples; `local_steps` is what each takes in a round."""
+
+    format: int = 1
+    started: float
+    config: Config
+    data: PreparedData
+    environment: Environment
+    active: tuple[int, ...]
+    local_steps: int
+    parameters: int
+    starting_point: StartingPoint | None = None
+
+    @property
+    def sites_a_round(self) -> int:
+        return self.config.federation.drawn(len(self.active))
+
+    @property
+    def workers(self) -> int:
+        return min(self.sites_a_round, self.config.federation.workers or sites_at_once(self.environment))
+
+    def samples_a_round(self, site: int) -> int:
+        return self.local_steps * max(2, min(self.config.train.batch_size, self.data.sites[site].train.count))
+
+    def untrained(self) -> Objective:
+        return build_objective(self.config, self.data.spec)
+
+
+def save_run(folder: RunFolder, run: Run) -> None:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder.config, config_yaml(run.config))
+    write_atomically(folder.start, run.model_dump_json(indent=1))
+
+
+@functools.lru_cache(maxsize=4)
+def load_run(folder: RunFolder) -> Run:
+    return Run.read(folder.start)

@@ -1,0 +1,39 @@
+"""The jobs that a site does for its coordinator. Local, Ray and remote execution all follow from this table."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from jepaflow.configs.section import Value
+
+Heartbeat = Callable[[], None]
+Kind = Literal["prepare", "train", "measure", "compare"]
+
+
+class SiteJob(NamedTuple):
+    """`function` takes a request and a heartbeat. `kind` is the form in which a remote site is asked and answers.
+
+    Most jobs are a `measure`: from an EvaluationRequest to Sums.
+    """
+
+    function: str
+    kind: Kind
+
+
+JOBS = {
+    "prepare": SiteJob("jepaflow.tasks.data.at_site:prepare_site", "prepare"),
+    "train": SiteJob("jepaflow.tasks.federation.site:train_site", "train"),
+    "evaluate": SiteJob("jepaflow.tasks.evaluation.site:evaluate_site", "measure"),
+    "compare": SiteJob("jepaflow.tasks.evaluation.site:compare_at_site", "compare"),
+    "probe": SiteJob("jepaflow.tasks.evaluation.probe_sums:probe_site", "measure"),
+    "score": SiteJob("jepaflow.tasks.evaluation.probe_sums:score_site", "measure"),
+}
+
+
+def job_function(job: str) -> Callable[[Any, Heartbeat], Value]:
+    """Experiments name theirs as `module:function`. A remote site takes only the table's names."""
+    return pkgutil.resolve_name(JOBS[job].function if job in JOBS else job)
+
+
+def jobs_of_kind(kind: Kind) -> tuple[str, ...]:
+    return tuple(name for name, job in JOBS.items() if job.kind == kind)

@@ -1,0 +1,161 @@
+"""A registered classifier of images and a regressor of recordings: predicted with, served, and exported."""
+
+import csv
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.torch import load_file
+
+import jepaflow
+from jepaflow.cli.export import export
+from jepaflow.cli.inference import predict
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.inputs import read_inputs
+from jepaflow.tasks.registry import to_safetensors
+from jepaflow.tasks.registry.versions import load_model
+from jepaflow.tasks.tracking.client import mlflow_client
+
+pytestmark = pytest.mark.slow
+
+IMAGES, RECORDINGS = "models:/classifier@champion", "models:/pulse@champion"
+
+
+@pytest.fixture(scope="module")
+def classifier(lab):
+    trained = lab.train("classifier", {"train.steps": 20})
+    trained.register()
+    return trained
+
+
+@pytest.fixture(scope="module")
+def regressor(lab, shared_data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bidmc")
+    for path in sorted((shared_data / "bidmc").glob("bidmc_0[1-6]_*")):
+        shutil.copy(path, folder)
+    labels = {"path": str(folder / "*_Numerics.csv"), "time": "Time [s]", "columns": ["HR", "PULSE"]}
+    changes = {
+        "data": {"kind": "signal", "source": str(folder), "labels": labels, "holdout": 0.4},
+        "model": {"objective": "cross_lejepa", "pooling": "mean"},
+    }
+    trained = lab.train("pulse", changes)
+    trained.register()
+    return SimpleNamespace(trained=trained, recording=next(folder.glob("bidmc_01_Signals*")))
+
+
+def served(uri):
+    import mlflow.pyfunc
+
+    name = uri.removeprefix("models:/").removesuffix("@champion")
+    return mlflow.pyfunc.load_model(mlflow_client().get_model_version_download_uri(name, "1"))
+
+
+def prepared(uri, source):
+    card = load_model(uri).card
+    return next(read_inputs(source, card.spec, card.config.data)).x
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_registered_head_is_the_probe_that_the_report_scored(classifier, lab):
+    held_out, probe = Samples(classifier.run.data.sites[0].holdout), classifier.probing.probes[1]
+    model = jepaflow.load(IMAGES)
+    outputs = model.predict(held_out.batch(np.arange(len(held_out))).x.numpy())
+    confusion = np.zeros((10, 10), int)
+    np.add.at(confusion, (held_out.labels("label").astype(int), outputs["label"].astype(int)), 1)
+    assert confusion.tolist() == [list(row) for row in probe.confusion]
+    assert confusion.trace() / confusion.sum() == pytest.approx(probe.trained) and probe.trained > 0.9
+    assert np.array(model.targets["label"])[outputs["probabilities"].argmax(1)].tolist() == outputs["label"].tolist()
+    np.testing.assert_allclose(outputs["probabilities"].sum(1), 1, rtol=1e-5)
+
+
+def test_predict_writes_a_row_a_file_and_no_formula(classifier, lab, tmp_path):
+    for name, image in zip(("=1+1.png", 'a, "b".png', "é.png"), lab.images, strict=False):
+        Image.fromarray(image).save(tmp_path / name)
+    assert predict(IMAGES, str(tmp_path), out=tmp_path / "out.csv").data["samples"] == 3
+    rows = read_csv(tmp_path / "out.csv")
+    assert [(row["name"], row["label"]) for row in rows] == [("'=1+1.png", "0"), ('a, "b".png', "1"), ("é.png", "2")]
+    assert list(rows[0])[2:] == [f"p_{digit}" for digit in range(10)]
+
+    (tmp_path / "z.png").write_text("not a picture")
+    with pytest.raises(jepaflow.InputError, match=r"z\.png"):
+        predict(IMAGES, str(tmp_path), out=tmp_path / "out.csv")
+    with pytest.raises(jepaflow.InputError, match="Did you mean 'label'"):
+        predict(IMAGES, str(tmp_path), out=tmp_path / "out.csv", target="lable")
+    assert read_csv(tmp_path / "out.csv") == rows
+
+
+def test_recordings_get_a_number_for_each_window_and_target(regressor, tmp_path):
+    predict(RECORDINGS, str(regressor.recording), out=tmp_path / "out.csv", target="PULSE")
+    rows, model = read_csv(tmp_path / "out.csv"), jepaflow.load(RECORDINGS)
+    assert list(rows[0]) == ["name", "start_seconds", "end_seconds", "value"]
+    assert model.targets == {"HR": (), "PULSE": ()}
+    pulse, rate = (model.predict(regressor.recording, target=target)["value"] for target in ("PULSE", "HR"))
+    np.testing.assert_allclose([float(row["value"]) for row in rows], pulse, rtol=1e-5)
+    assert not np.allclose(pulse, rate)
+    monitor = np.genfromtxt(regressor.recording.with_name("bidmc_01_Numerics.csv"), delimiter=",")[:, 1]
+    assert abs(np.median(rate) - np.nanmedian(monitor)) < 5
+
+    x, pyfunc = prepared(RECORDINGS, regressor.recording), served(RECORDINGS)
+    np.testing.assert_allclose(pyfunc.predict(x, {"target": "PULSE"})["value"], pulse, rtol=1e-4)
+    assert list(pyfunc.predict(x, {"signal": "ppg"})) == ["embeddings"]
+
+
+def test_mlflow_and_onnx_give_the_same_named_outputs(classifier, lab, tmp_path):
+    result = export(IMAGES, out=tmp_path / "model.onnx")
+    import onnxruntime
+
+    session, x = onnxruntime.InferenceSession(tmp_path / "model.onnx"), prepared(IMAGES, lab.images[:20])
+    names = [output.name for output in session.get_outputs()]
+    assert names == result.data["outputs"] == ["embeddings", "label", "probabilities"]
+    live = jepaflow.load(IMAGES).predict(lab.images[:20])
+    for outputs in (dict(zip(names, session.run(None, {"input": x}), strict=True)), served(IMAGES).predict(x)):
+        assert list(outputs) == names
+        assert outputs["label"].tolist() == live["label"].tolist()
+        np.testing.assert_allclose(outputs["probabilities"], live["probabilities"], atol=1e-3)
+    assert str(tmp_path.parent).encode() not in (content := (tmp_path / "model.onnx").read_bytes())
+    assert b"site-packages" not in content
+
+
+def test_an_exported_file_is_a_start_with_its_preprocessing_and_split(classifier, lab, tmp_path):
+    export(IMAGES, out=(path := tmp_path / "model.safetensors"))
+    assert {name.partition(".")[0] for name in load_file(path)} == {"encoder", "normalise", "head"}
+    edited = {"model.init": path, "model.width": 48, "data.image_size": 8, "data.holdout": 0.5, "train.lr": 1e-9}
+    child = lab.train("child", edited, count=1200)
+    assert (child.run.data.spec, child.run.data.holdout_rule.share) == (classifier.run.data.spec, 0.2)
+    start, parent = child.run.starting_point.weights(child.folder), classifier.candidate.load().weights()
+    same = {name for name in parent if parent[name].equal(start[name]) and parent[name].ndim > 1}
+    assert same == {name for name in parent if name.startswith("backbone") and parent[name].ndim > 1}
+
+
+def test_one_signal_is_exported_without_a_head(regressor, tmp_path):
+    path = tmp_path / "ppg.safetensors"
+    assert export(RECORDINGS, out=path, signal="ppg").data["outputs"] == ["embeddings"]
+    assert export(RECORDINGS, out=path).data["outputs"] == ["embeddings", "value"]
+
+
+def test_an_export_that_differs_is_not_written(classifier, tmp_path, monkeypatch):
+    save = to_safetensors.save
+
+    def without_the_mean(tensors, metadata):
+        return save(tensors | {"normalise.mean": 0 * tensors["normalise.mean"]}, metadata)
+
+    monkeypatch.setattr(to_safetensors, "save", without_the_mean)
+    with pytest.raises(jepaflow.IntegrityError, match="differs from the live model in its embeddings"):
+        export(IMAGES, out=tmp_path / "model.safetensors")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_altered_head_is_refused(classifier, tmp_path):
+    source = mlflow_client().get_model_version_download_uri("classifier", "1").removeprefix("file://")
+    contents = shutil.copytree(source, tmp_path / "model") / "artifacts" / "encoder"
+    assert json.loads((contents / "card.json").read_text())["predictions"][0]["target"] == "label"
+    np.savez(contents / "heads.npz", **{name: -array for name, array in np.load(contents / "heads.npz").items()})
+    with pytest.raises(jepaflow.IntegrityError, match=r"heads\.npz"):
+        jepaflow.load(tmp_path / "model")

@@ -1,0 +1,214 @@
+"""The coordinator's end, against real sites in this process."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from sklearn.linear_model import Ridge
+
+from jepaflow.configs.support.errors import InputError
+from jepaflow.tasks.audit.audit import audit
+from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
+from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.ridge_probes import ridge_probes
+from jepaflow.tasks.evaluation.site import Sums
+from jepaflow.tasks.federation.attempts import site_request
+from jepaflow.tasks.federation.findings import run_findings
+from jepaflow.tasks.remote import server
+from jepaflow.tasks.remote.coordinator import RemoteExecutor
+from jepaflow.tasks.remote.keys import public_text
+from jepaflow.tasks.remote.protocol import Response, signed
+from jepaflow.tasks.remote.transport import SiteFolder
+from jepaflow.tasks.run.executor import SiteFailure, ask_each
+from jepaflow.tasks.run.journal import SiteReply, read_journal
+from jepaflow.tasks.run.preparation import prepare_run
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.verification.champion import Contender, compare_with_champion
+
+CHANGES = {"federation.compression": "topk", "federation.proximal": 0.01, "federation.retries": 0, "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def local(study):
+    with study.opened(study.config(CHANGES, remote=False)) as opened:
+        study.round(*opened)
+        study.round(*opened)
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def remote(study):
+    """Each round is served by new servers, so their private state has outlived a restart."""
+    with contextlib.ExitStack() as stack:
+        with study.serving("north"), study.serving("south"):
+            opened = stack.enter_context(study.opened(study.config(CHANGES)))
+            study.round(*opened)
+        with study.serving("north"), study.serving("south"):
+            study.round(*opened)
+        yield opened
+
+
+@pytest.fixture
+def served(study, remote):
+    with study.serving("north"), study.serving("south"):
+        yield remote
+
+
+def last_model(folder, run):
+    return candidate_of(folder, run, read_journal(folder)[-1])
+
+
+def test_remote_sites_train_to_the_weights_of_local_ones(local, remote):
+    here, there = ([record.weights_hash for record in read_journal(folder)] for folder, *_ in (local, remote))
+    assert here == there and len(set(here)) == 3
+    assert local[1].data.spec == remote[1].data.spec
+    assert not audit(remote[0]).altered
+
+
+def test_the_coordinator_learns_no_path_no_name_and_no_rare_class(study, local, remote):
+    assert "rare-illness" in local[1].data.targets[0].classes
+    assert remote[1].data.targets[0].classes == ("digit-0", "digit-1", "digit-2", "digit-3")
+    known = b"".join(path.read_bytes() for path in remote[0].path.rglob("*") if path.is_file())
+    assert b"digit-0" in known
+    assert [text for text in (b"patient-", b"rare-illness", b"/cache/", b"/north") if text in known] == []
+
+
+def test_sums_give_the_local_measures_and_single_nobody_out(local, served):
+    found = []
+    for folder, run, executor in (local, served):
+        candidate, scratch = last_model(folder, run), str(folder.scratch)
+        requests = evaluation_requests(candidate, run.data, 1000, 1, scratch, recover=True)
+        replies = ask_each(executor, "evaluate", {each.site.name: each for each in requests}, Sums)
+        tensors = [item for reply in replies for item in Store(scratch).get(reply.ref).tensors.items()]
+        smallest = min(tensor.min() for name, tensor in tensors if name.endswith(("count", "counts")))
+        found.append((merge_evaluation(candidate, run.data, replies, scratch, recover=True), smallest))
+    (here, smallest_here), (there, smallest_there) = found
+    assert there.scalars() == pytest.approx(here.scalars())
+    assert smallest_here == 1 and smallest_there >= 10
+    assert not set(here.matching.groups) & set(there.matching.groups)
+
+
+def test_the_probe_from_moments_is_a_ridge_regression_on_the_pooled_samples(local, served):
+    folder, run, executor = served
+    probing = ridge_probes(last_model(folder, run), run.data, str(folder.scratch), 1, executor)
+    (probe,), (head,) = probing.probes, probing.heads
+
+    data = local[1].data
+    pool = Pool.of([Samples(site.labelled) for site in data.sites])
+    labels = pool.column(lambda samples: samples.labels(head.target))
+    common, held_out = labels < 4, pool.column(lambda samples: samples.held_out)
+    features = pool.embed(last_model(*local[:2]).load().embedder())
+    scored, fitted = common & held_out, common & ~held_out
+    assert probe.n == scored.sum()
+    assert probe.trained == pytest.approx((head.scores(features[scored]).argmax(1) == labels[scored]).mean())
+    scaled = (features - features[fitted].mean(0)) / (features[fitted].std(0) + 1e-9)
+    one_hot = np.eye(4)[labels[fitted].astype(int)]
+    guesses = (Ridge(alpha).fit(scaled[fitted], one_hot).predict(scaled[scored]) for alpha in (0.1, 1, 10, 100))
+    assert probe.trained == pytest.approx(max((each.argmax(1) == labels[scored]).mean() for each in guesses), abs=0.04)
+
+
+def test_a_champion_with_a_smaller_hold_out_is_met_on_that_one(served):
+    folder, run, executor = served
+    model, rule = last_model(folder, run), run.data.holdout_rule
+    ours, theirs = (Contender(model, each, None, {}) for each in (rule, rule.model_copy(update={"share": 0.2})))
+    result = compare_with_champion(ours, theirs, run.data, str(folder.scratch), 1, executor)
+    assert (result.won, result.gain.gain, "ridge" in result.gain.metric) == (False, 0, True)
+    assert result.gain.samples == pytest.approx(0.2 * 600, abs=25)
+    assert result.cka == pytest.approx(1)
+
+
+@contextlib.contextmanager
+def answering(study, site, write):
+    """In the place of the site, `write` gives what is put down in answer to each order."""
+    site_folder, over = SiteFolder(study.url, site), threading.Event()
+
+    def answer():
+        while not over.wait(0.02):
+            for order in (path.removeprefix("orders/") for path in site_folder.paths() if path.startswith("orders/")):
+                if not order.startswith("."):
+                    site_folder.write(f"answers/{order}", write(order))
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(answer)
+        try:
+            yield
+        finally:
+            over.set()
+
+
+@pytest.mark.parametrize("reason", ["bad_signature", "replayed"])
+def test_a_forged_or_replayed_update_is_left_out_and_reported(study, reason, monkeypatch):
+    letters = []
+    monkeypatch.setattr(server, "sealed", lambda *parts: letters.append(signed(*parts)) or letters[-1])
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(study.serving("north"))
+        with study.serving("south"):
+            folder, run, executor = stack.enter_context(study.opened(study.config(CHANGES)))
+            sent = study.round(folder, run, executor).entries[1].reply.update
+        (true,) = (letter for letter in letters if sent.encode() in letter)
+
+        def forged(order):
+            answer = Response.model_validate_json(true.partition(b"\n")[2])
+            return signed(answer.model_copy(update={"order": order}), study.keys["north"])
+
+        with answering(study, "south", forged if reason == "bad_signature" else lambda order: true):
+            record = study.round(folder, run, executor)
+    assert [entry.rejection and entry.rejection.reason for entry in record.entries] == [None, reason]
+    assert record.outcome == "applied"
+    assert [(each.cause, each.site) for each in run_findings(run, read_journal(folder), [])] == [(reason, "south")]
+
+
+def test_an_old_sign_of_life_does_not_keep_a_site_alive(study, remote):
+    folder, _, _ = remote
+    beat = lambda order: signed(Response(order=order, beat=1), study.keys["south"])  # noqa: E731
+    with (
+        contextlib.closing(RemoteExecutor(study.config({"runner.patience": 0.4}))) as executor,
+        answering(study, "south", beat),
+        pytest.raises(SiteFailure, match="no sign of life"),
+    ):
+        executor.call("train", site_request(folder, read_journal(folder), 1), SiteReply, None, "south")
+    assert not [path for path in SiteFolder(study.url, "south").paths() if path.startswith("orders/")]
+
+
+def test_an_error_leaves_the_site_without_its_text(study, capsys):
+    broken = study.folder / "south" / "digit-1" / "patient-jane-doe.png"
+    broken.write_bytes(b"not a picture")
+    config = study.config()
+    try:
+        with (
+            study.serving("north"),
+            study.serving("south"),
+            contextlib.closing(RemoteExecutor(config)) as executor,
+            pytest.raises(InputError, match="south could not prepare: InputError, whose text is in the") as raised,
+        ):
+            prepare_run(config, executor)
+    finally:
+        broken.unlink()
+    assert "jane" not in str(raised.value) and "patient-jane-doe" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"runner": "remote"}, "runner.store: is not set"),
+        ({"federation.sites": 2}, "remote sites are named"),
+        ({"federation.sites.north.key": None}, "federation.sites.north.key: is missing"),
+        ({"federation.sites": {"a/b": {}}}, "'a/b' cannot name a remote site"),
+        ({"model.encoder": "os:system"}, "model.encoder: a remote site runs only these"),
+        ({"train.optimizer": "mine.py"}, "train.optimizer: a remote site runs only these"),
+        ({"inject": [{"fault": "nan"}]}, "inject:"),
+        ({"runner.store": "bucket"}, "is not a URL"),
+    ],
+)
+def test_a_config_that_no_site_would_take_is_refused_at_once(study, changes, said):
+    with pytest.raises(InputError, match=said):
+        RemoteExecutor(study.config(changes))
+
+
+def test_two_sites_cannot_share_a_key(study):
+    with pytest.raises(InputError, match="north and south have the same key"):
+        RemoteExecutor(study.config({"federation.sites.south.key": public_text(study.keys["north"])}))
