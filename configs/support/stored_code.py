@@ -1,13 +1,12 @@
-"""The user's own code as a run keeps it: a model's copy of it, and a fingerprint that shows when it has changed."""
+"""A model's own copy of the user's code, so that it still loads when their files have changed or gone."""
 
 import hashlib
 from pathlib import Path
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.files import write_atomically
-from jepaflow.configs.support.own_code import files_of, own_code, own_code_files, short_name
+from jepaflow.configs.support.own_code import files_of, own_code, short_name
 from jepaflow.configs.support.workspace import Workspace
-from jepaflow.tasks.data.cache.hashing import digest_of, name_of
 
 PARTS = ("encoder", "objective")
 
@@ -35,7 +34,3 @@ def _write(files: dict[Path, bytes], folder: Path) -> None:
     for within, content in files.items():
         (folder / within).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / within, content)
-
-
-def fingerprint_code(config: Config) -> str:
-    return name_of([digest_of(path) for path in own_code_files(config)])

@@ -10,7 +10,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.errors import InputError, IntegrityError
 from jepaflow.configs.support.files import locked, write_atomically
-from jepaflow.configs.support.stored_code import fingerprint_code
+from jepaflow.configs.support.own_code import own_code_files
 from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.tasks.data.cache.hashing import digest_of, name_of
 from jepaflow.tasks.run.summary import Summary
@@ -114,3 +114,7 @@ def readable_summary(folder: RunFolder) -> Summary | None:
     with contextlib.suppress(*UNREADABLE):
         return Summary.read(folder.summary)
     return None
+
+
+def fingerprint_code(config: Config) -> str:
+    return name_of([digest_of(path) for path in own_code_files(config)])

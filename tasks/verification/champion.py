@@ -15,7 +15,7 @@ from jepaflow.tasks.evaluation.scores import Gain
 from jepaflow.tasks.evaluation.seen import without_seen
 from jepaflow.tasks.run.executor import Executor, TooFewAnswers
 from jepaflow.tasks.run.preparation import prepare_run
-from jepaflow.tasks.verification.gate import gain_check
+from jepaflow.tasks.verification.checks import gain_check
 from jepaflow.tasks.verification.paired import PairedComparison
 
 # What shapes a window's values. The other keys of `data.signals` say how this data's files are read.
@@ -63,17 +63,15 @@ def compare_with_champion(
         as_needed = config.model_copy(update={"data": config.data.model_copy(update={"signals": signals})})
         return without_seen(without_seen(prepare_run(as_needed, executor, spec=model.spec, rule=rule), ours.seen), seen)
 
-    # Both are shown the same views: milder ones would be easier to match.
-    rival = theirs.model.model_copy(update={"config": theirs.model.config.model_copy(update={"views": config.views})})
     try:
-        sides = [(model, prepared_for(model)) for model in (ours.model, rival)]
+        sides = [(model, prepared_for(model)) for model in (ours.model, theirs.model)]
         if len({tuple(site.holdout.count for site in prepared.sites) for _, prepared in sides}) > 1:
             return _not_comparable("it cuts this data into other samples")
         both = seen if seen is None or ours.seen is None else np.union1d(seen, ours.seen)
         paired = PairedComparison(sides[0], sides[1], both, scratch, threads, executor)
         if (gain := paired.gain()) is None:
             return _not_comparable("it has another objective, and too few unseen samples have labels to judge both by")
-        similarity = paired.cka()
+        similarity = paired.label_free.cka()
     except InputError as error:
         return _not_comparable(f"this data cannot be read as it needs ({error})")
     except TooFewAnswers as error:

@@ -1,8 +1,6 @@
 """The gate: did the encoder measurably learn, against its untrained baseline and its initial weights?"""
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +12,13 @@ from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.evaluate import Evaluation
 from jepaflow.tasks.evaluation.held_out import RETRIEVAL
-from jepaflow.tasks.evaluation.scores import MIN_GROUPS, MIN_SAMPLES, Gain, measurable, paired_gain
+from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, Gain, paired_gain
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.run.description import load_run
 from jepaflow.tasks.run.executor import Executor
 from jepaflow.tasks.run.journal import read_journal
+from jepaflow.tasks.verification.checks import Check, Result, gain_check
 from jepaflow.tasks.verification.paired import PairedComparison
-
-Result = Literal["pass", "fail", "inconclusive", "skipped"]
 
 # Untrained and healthy encoders spread by tenths of their features' length; collapsed ones by thousandths.
 MIN_SPREAD = 0.02
@@ -31,16 +28,6 @@ MIN_RANK = 1.5
 # Matching goes through a projector or predictor, which can learn while the encoder stands still (a frozen EMA target).
 # A few hundred steps turn an encoder's matrices by tenths of a radian; weight decay alone does not turn them at all.
 MIN_TURN = 0.02
-# With enough samples any difference is significant. A gain must also remove this share of the twin's error.
-MIN_ERROR_REMOVED = 0.02
-
-
-class Check(Value):
-    name: str
-    result: Result
-    value: float | None
-    threshold: float | None
-    reason: str
 
 
 class Verification(Value):
@@ -86,32 +73,6 @@ def verify(
         gain=gain,
         **held_out.model_dump(include={"loss", "cosine_similarity", "embedding_energy", "alignment_score"}),
     )
-
-
-def gain_check(gain: Gain, name: str = "gain_over_untrained", rival: str = "untrained") -> Check:
-    least = MIN_ERROR_REMOVED * (1 - gain.theirs if gain.higher_is_better else gain.theirs)
-    low, high = gain.interval
-    found = f"{gain.in_words()} {rival} (gain {low:+.3f} to {high:+.3f}, 95%)."
-    result: Result
-    if not measurable(gain):
-        result = "inconclusive"
-        reason = (
-            f"Too little held-out data to tell: {gain.samples} samples in {gain.groups} groups, where "
-            f"{MIN_SAMPLES} in {MIN_GROUPS} are needed. Add data, or raise data.holdout."
-        )
-    elif not gain.gain > least:
-        result, reason = "fail", f"No real gain. {found}"
-    elif low > 0:
-        result, reason = "pass", found
-    else:
-        # The interval narrows with the root of the number of groups.
-        needed = math.ceil(gain.groups * ((gain.gain - low) / gain.gain) ** 2) + 1
-        result = "inconclusive"
-        reason = (
-            f"Too little held-out data to tell. {found} A gain of this size takes about {needed} groups to show, and "
-            f"there are {gain.groups}. Add data, raise data.holdout, or train for longer."
-        )
-    return Check(name=name, result=result, value=gain.gain, threshold=least, reason=reason)
 
 
 def _at_least(name: str, value: float, threshold: float, subject: str, samples: int) -> Check:

@@ -6,9 +6,10 @@ import torch
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.own_code import import_own, own_code_files
-from jepaflow.configs.support.stored_code import fingerprint_code, store_code, with_stored_code
+from jepaflow.configs.support.stored_code import store_code, with_stored_code
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
+from jepaflow.tasks.cleanup.skipping import fingerprint_code
 from jepaflow.tasks.federation.aggregators.registry import aggregate
 
 IMAGES = InputSpec(kind="image", channels=("grey",), size=(8, 8), mean=(0,), std=(1,))

@@ -46,7 +46,8 @@ from jepaflow.tasks.run.summary import Status, Summary
 from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS
 from jepaflow.tasks.training.optimizers.base import OPTIMIZERS
 from jepaflow.tasks.verification.champion import ChampionComparison
-from jepaflow.tasks.verification.gate import Check, Verification
+from jepaflow.tasks.verification.checks import Check
+from jepaflow.tasks.verification.gate import Verification
 
 ROOT = Path(__file__).parents[2]
 PINNED = Path(__file__).with_name("surface.txt")

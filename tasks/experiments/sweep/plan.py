@@ -10,9 +10,9 @@ from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import resolve
-from jepaflow.configs.support.stored_code import fingerprint_code
 from jepaflow.configs.support.text import listed
 from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.tasks.cleanup.skipping import fingerprint_code
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.experiments.algoperf.adapter import is_submission

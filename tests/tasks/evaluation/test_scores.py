@@ -9,7 +9,7 @@ from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.evaluation.held_out import alignment_score, reciprocal_ranks
 from jepaflow.tasks.evaluation.protocol import choose_protocol
 from jepaflow.tasks.evaluation.scores import Scores, paired_gain
-from jepaflow.tasks.verification.gate import gain_check
+from jepaflow.tasks.verification.checks import gain_check
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 9)), min_size=1), st.integers(0, 9))
