@@ -8,7 +8,7 @@ SETTABLE = ("data", "views", "verification", "spectral.timesteps", "spectral.att
 
 
 def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
-    """Measure a registered model on the held-out part of some data, beside its untrained twin and the raw input.
+    """Measure a registered model on the held-out part of some data, beside an untrained encoder and the raw input.
 
     Parameters
     ----------

@@ -10,7 +10,7 @@ from jepaflow.tasks.federation.update import Tensors
 
 
 def whole_cells(wanted: int, available: int, fewest: int) -> int:
-    """How many of an ordered set to take, so that any two such takes differ by none or by a crowd."""
+    """How many of an ordered set to take, so that any two such takes differ by none or by a whole cell."""
     if available < fewest:
         return 0
     taken = max(1, wanted // fewest) * fewest
@@ -21,7 +21,7 @@ def in_large_cell(traits: np.ndarray, fewest: int) -> np.ndarray:
     """Which samples may be summed, given all that the sums tell apart: `traits` is [N, T], such as fold and class.
 
     Those that share their traits with too few others may not. A sum over all N would give these away, so they are
-    made a crowd as well.
+    made a whole cell as well.
     """
     _, kind, counts = np.unique(traits, axis=0, return_inverse=True, return_counts=True)
     kept = counts >= fewest
@@ -32,20 +32,20 @@ def in_large_cell(traits: np.ndarray, fewest: int) -> np.ndarray:
 
 def as_sent(tensors: Tensors, site: SiteData) -> Tensors:
     """A group's key is a hash of its name, and a group may be one sample. So a site that withholds small sums joins
-    groups into crowds, and numbers those. The same samples give the same crowds, so two models' scores still pair."""
+    groups into buckets, and numbers those. The same samples give the same buckets, so two models' scores still pair."""
     if site.fewest == 1:
         return tensors
     counts = tensors["counts"].numpy()
-    crowds = np.array([key_of(f"{site.name} {crowd}".encode()) for crowd in _crowds(counts, site.fewest)], np.int64)
-    scores = Scores.of(crowds, tensors["sums"].numpy(), counts)
+    buckets = np.array([key_of(f"{site.name} {bucket}".encode()) for bucket in _buckets(counts, site.fewest)], np.int64)
+    scores = Scores.of(buckets, tensors["sums"].numpy(), counts)
     return tensors | {name: torch.from_numpy(column) for name, column in vars(scores).items()}
 
 
-def _crowds(counts: np.ndarray, fewest: int) -> list[int]:
-    crowds, full, size = [], 0, 0
+def _buckets(counts: np.ndarray, fewest: int) -> list[int]:
+    buckets, full, size = [], 0, 0
     for count in counts:
-        crowds.append(full)
+        buckets.append(full)
         size += count
         if size >= fewest:
             full, size = full + 1, 0
-    return [min(crowd, full - 1) for crowd in crowds]
+    return [min(bucket, full - 1) for bucket in buckets]

@@ -1,4 +1,4 @@
-"""What the labels can be read from: the trained encoder, its untrained twin, or the raw input."""
+"""What the labels can be read from: the trained encoder, its untrained baseline, or the raw input."""
 
 import math
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ class Probe(Value):
 
 @dataclass(frozen=True)
 class Probing:
-    """`gain` is the declared probe's, over the untrained twin; None where labels are too few."""
+    """`gain` is the declared probe's, over the untrained baseline; None where labels are too few."""
 
     probes: tuple[Probe, ...]
     gain: Gain | None
@@ -118,11 +118,11 @@ def probe_baselines(candidate: Candidate, data: PreparedData, unwanted: Event | 
 
     torch.get_num_threads()  # or torch would set this thread's count later, over the limit
     with threadpool_limits(1):
-        twins = (
+        forms_untrained = (
             candidate.untrained().load(),
             candidate.calibrated_untrained([Samples(site.train) for site in data.sites]),
         )
-        results = [measure(untrained) for untrained in (None, *filter(None, twins))]
+        results = [measure(untrained) for untrained in (None, *filter(None, forms_untrained))]
     for protocol, raw, *forms in zip(protocols, *results, strict=True):
         better = max if protocol.classify else min
         for kind in KINDS:

@@ -7,14 +7,13 @@ import numpy as np
 
 from jepaflow.configs.evaluation import VerificationConfig
 from jepaflow.tasks.data.prepared import Target
-from jepaflow.tasks.evaluation import readouts
-from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.head import Head, Linear, linear, nearest, scaling
 from jepaflow.tasks.evaluation.scores import Scores
 
 KINDS = ("few_label", "linear", "knn")
 # With fewer held-out labels, an accuracy's interval is over ±10 points, and cross-validation tells more.
-ENOUGH_HELD_OUT = 100
-ENOUGH_GROUPS = 5
+MIN_HELD_OUT = 100
+MIN_HELD_OUT_GROUPS = 5
 MIN_LABELS = 50
 FOLDS = 5
 # Averaging over draws of the few labels takes the luck of one draw out of the verdict.
@@ -23,7 +22,7 @@ FEW_LABEL_DRAWS = 20
 REGRESSION_CLASSES = 20
 # Each query is compared with every known sample. This many give an accuracy to ±2.5 points; kNN decides nothing.
 MAX_KNN_QUERIES = 1000
-LARGEST_FEATURE = 1e15
+MAX_FEATURE = 1e15
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -77,7 +76,7 @@ class Protocol:
             if not len(new):
                 continue
             fitted, scored = features[known], features[new]
-            mean, scale = readouts.scaling(fitted)
+            mean, scale = scaling(fitted)
             for part in (fitted, scored):
                 part -= mean
                 part /= scale
@@ -86,12 +85,12 @@ class Protocol:
                 head, asked = None, new[: MAX_KNN_QUERIES if kind == "knn" else None]
                 truth = self.labels[asked]
                 if kind == "knn":
-                    guesses = readouts.nearest(fitted, labels, scored[: len(asked)], self.classify)[None]
+                    guesses = nearest(fitted, labels, scored[: len(asked)], self.classify)[None]
                 elif kind == "linear":
-                    head = self._folded(model := readouts.linear(fitted, labels, self.classify), mean, scale)
+                    head = self._folded(model := linear(fitted, labels, self.classify), mean, scale)
                     guesses = model(scored)[None]
                 else:
-                    models = [readouts.linear(fitted[rows], labels[rows], self.classify) for rows in self._few(labels)]
+                    models = [linear(fitted[rows], labels[rows], self.classify) for rows in self._few(labels)]
                     products = np.hsplit(scored @ np.vstack([model.weight for model in models]).T, len(models))
                     guesses = np.array([model.decide(each) for model, each in zip(models, products, strict=True)])
                 each_sample = (guesses == truth if self.classify else abs(guesses - truth)).mean(0)
@@ -107,10 +106,10 @@ class Protocol:
         """The linear probe fitted on every label, which is what cross-validation gives the score of."""
         rows = np.flatnonzero(~np.isnan(self.labels))
         known = _finite(features)[rows]
-        mean, scale = readouts.scaling(known)
-        return self._folded(readouts.linear((known - mean) / scale, self.labels[rows], self.classify), mean, scale)
+        mean, scale = scaling(known)
+        return self._folded(linear((known - mean) / scale, self.labels[rows], self.classify), mean, scale)
 
-    def _folded(self, model: readouts.Linear, mean: np.ndarray, scale: np.ndarray) -> Head:
+    def _folded(self, model: Linear, mean: np.ndarray, scale: np.ndarray) -> Head:
         weight = model.weight.astype(np.float64) / scale
         classes = () if model.classes is None else tuple(self.target.classes[int(place)] for place in model.classes)
         return Head(self.target.name, classes, weight, model.bias - weight @ mean)
@@ -125,7 +124,7 @@ class Protocol:
 
 def _finite(features: np.ndarray) -> np.ndarray:
     """A broken encoder is scored as one that says nothing. The square must be finite too, to be standardised."""
-    sound = features.min() > -LARGEST_FEATURE and features.max() < LARGEST_FEATURE
+    sound = features.min() > -MAX_FEATURE and features.max() < MAX_FEATURE
     return features if sound else np.zeros_like(features[:, :1])
 
 
@@ -138,7 +137,7 @@ def choose_protocol(
     if labelled.sum() < MIN_LABELS or len(distinct) < FOLDS or np.ptp(labels[labelled]) == 0:
         return None
     known, new = np.flatnonzero(labelled & ~held_out), np.flatnonzero(labelled & held_out)
-    if len(new) >= ENOUGH_HELD_OUT and len(set(groups[new])) >= ENOUGH_GROUPS and len(known) >= MIN_LABELS:
+    if len(new) >= MIN_HELD_OUT and len(set(groups[new])) >= MIN_HELD_OUT_GROUPS and len(known) >= MIN_LABELS:
         name, splits = "held out", [(known, new)]
     else:
         rows, fold = np.flatnonzero(labelled), place % FOLDS

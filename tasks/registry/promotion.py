@@ -21,7 +21,7 @@ from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.executor import Executor
 from jepaflow.tasks.run.journal import RoundRecord
 from jepaflow.tasks.sharding.store import Store
-from jepaflow.tasks.verification.champion import ChampionComparison, Contender, compare_with_champion
+from jepaflow.tasks.verification.champion import ChampionComparison, ComparedModel, compare_with_champion
 
 
 class Registration(Value):
@@ -35,41 +35,43 @@ def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor,
     stored = _as_stored(folder, run, last, candidate, tuple(heads))
     version = add_version(name, stored, _samples(run), folder.scratch)
     if run.config.registry.promote:
-        result = _seek_alias(folder, run, version, _contender(stored, candidate), executor)
+        result = _seek_alias(folder, run, version, _compared(stored, candidate), executor)
     else:
         result = ChampionComparison(won=False, reason="It passed the gate. registry.promote is off, so no alias moves.")
     return Registration(model_uri=f"models:/{name}/{version}", promoted=result.won, comparison=result)
 
 
-def _seek_alias(folder: RunFolder, run: Run, version: int, ours: Contender, executor: Executor) -> ChampionComparison:
+def _seek_alias(
+    folder: RunFolder, run: Run, version: int, ours: ComparedModel, executor: Executor
+) -> ChampionComparison:
     name = run.config.model_name
     with promotion_lock():
         while True:
-            reigning = champion_version(name)
-            if reigning in (None, version):
+            current = champion_version(name)
+            if current in (None, version):
                 result = ChampionComparison(won=True, reason="It passed the gate, and no other model holds the alias.")
             else:
-                result = _challenge(folder, run, ours, f"models:/{name}/{reigning}", executor)
-            if champion_version(name) == reigning:  # else another workspace, which the lock does not hold, moved it
+                result = _compare(folder, run, ours, f"models:/{name}/{current}", executor)
+            if champion_version(name) == current:  # else another workspace, which the lock does not hold, moved it
                 break
         if result.won:
             set_champion(name, version, "run", folder.id, result.reason)
     return result
 
 
-def _challenge(folder: RunFolder, run: Run, ours: Contender, uri: str, executor: Executor) -> ChampionComparison:
+def _compare(folder: RunFolder, run: Run, ours: ComparedModel, uri: str, executor: Executor) -> ChampionComparison:
     champion, scratch = load_model(uri), str(folder.scratch)
     weights = Store(scratch).put(champion.objective.weights(), SCRATCH_LAYOUT)
     card, device = champion.card, ours.model.device
     theirs = Candidate(config=card.config, spec=card.spec, device=device, store=scratch, weights=weights)
     result = compare_with_champion(
-        ours, _contender(champion, theirs), run.data, scratch, run.environment.threads, executor
+        ours, _compared(champion, theirs), run.data, scratch, run.environment.threads, executor
     )
     return result.model_copy(update={"against": uri})
 
 
-def _contender(stored: StoredModel, candidate: Candidate) -> Contender:
-    return Contender(
+def _compared(stored: StoredModel, candidate: Candidate) -> ComparedModel:
+    return ComparedModel(
         candidate, stored.card.holdout_rule, stored.seen, {head.target: head.classes for head in stored.heads}
     )
 

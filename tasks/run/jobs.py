@@ -25,8 +25,8 @@ JOBS = {
     "train": SiteJob("jepaflow.tasks.federation.site:train_site", "train"),
     "evaluate": SiteJob("jepaflow.tasks.evaluation.site:evaluate_site", "measure"),
     "compare": SiteJob("jepaflow.tasks.evaluation.site:compare_at_site", "compare"),
-    "probe": SiteJob("jepaflow.tasks.evaluation.probe_sums:probe_site", "measure"),
-    "score": SiteJob("jepaflow.tasks.evaluation.probe_sums:score_site", "measure"),
+    "probe": SiteJob("jepaflow.tasks.evaluation.ridge_probes:probe_site", "measure"),
+    "score": SiteJob("jepaflow.tasks.evaluation.ridge_probes:score_site", "measure"),
 }
 
 

@@ -31,7 +31,7 @@ class ChampionComparison(Value):
 
 
 @dataclass(frozen=True)
-class Contender:
+class ComparedModel:
     """`seen` is what it was trained on; where that is None, all that its `rule` does not hold out may have been."""
 
     model: Candidate
@@ -41,7 +41,7 @@ class Contender:
 
 
 def compare_with_champion(
-    ours: Contender, theirs: Contender, data: PreparedData, scratch: str, threads: int, executor: Executor
+    ours: ComparedModel, theirs: ComparedModel, data: PreparedData, scratch: str, threads: int, executor: Executor
 ) -> ChampionComparison:
     config, rule = ours.model.config, ours.rule
     if theirs.predicts and not ours.predicts:
@@ -70,7 +70,9 @@ def compare_with_champion(
         both = seen if seen is None or ours.seen is None else np.union1d(seen, ours.seen)
         paired = PairedComparison(sides[0], sides[1], both, scratch, threads, executor)
         if (gain := paired.gain()) is None:
-            return _not_comparable("it has another objective, and too few unseen samples have labels to judge both by")
+            return _not_comparable(
+                "it has another objective, and too few unseen samples have labels to compare both by"
+            )
         similarity = paired.label_free.cka()
     except InputError as error:
         return _not_comparable(f"this data cannot be read as it needs ({error})")
@@ -90,7 +92,7 @@ def with_filters(signals: SignalsConfig, source: SignalsConfig) -> SignalsConfig
     return signals.model_copy(update={key: getattr(source, key) for key in FILTER_KEYS})
 
 
-def _only_ours(ours: Contender, theirs: Contender) -> list[str]:
+def _only_ours(ours: ComparedModel, theirs: ComparedModel) -> list[str]:
     """The labels, and the classes of the others, that the champion's heads do not know."""
     shared = [target for target in ours.predicts if target in theirs.predicts]
     classes = [name for target in shared for name in ours.predicts[target] if name not in theirs.predicts[target]]

@@ -7,7 +7,7 @@ from jepaflow.configs.section import Value
 from jepaflow.tasks.evaluation.scores import MIN_GROUPS, MIN_SAMPLES, Gain, measurable
 
 Result = Literal["pass", "fail", "inconclusive", "skipped"]
-# With enough samples any difference is significant. A gain must also remove this share of the twin's error.
+# With enough samples any difference is significant. A gain must also remove this share of the baseline's error.
 MIN_ERROR_REMOVED = 0.02
 
 
@@ -19,10 +19,10 @@ class Check(Value):
     reason: str
 
 
-def gain_check(gain: Gain, name: str = "gain_over_untrained", rival: str = "untrained") -> Check:
+def gain_check(gain: Gain, name: str = "gain_over_untrained", baseline: str = "untrained") -> Check:
     least = MIN_ERROR_REMOVED * (1 - gain.theirs if gain.higher_is_better else gain.theirs)
     low, high = gain.interval
-    found = f"{gain.in_words()} {rival} (gain {low:+.3f} to {high:+.3f}, 95%)."
+    found = f"{gain.in_words()} {baseline} (gain {low:+.3f} to {high:+.3f}, 95%)."
     result: Result
     if not measurable(gain):
         result = "inconclusive"

@@ -28,7 +28,7 @@ class PairedComparison:
     executor: Executor
 
     def gain(self) -> Gain | None:
-        """By the gate's label if enough of it is unseen, else by matching; None if that is not the same task."""
+        """By the gate's label if enough of it is unseen, else without labels; None if that is not the same task."""
         if self.ours[1].readable:
             by_label = self._probe_gain()
         else:

@@ -6,8 +6,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
-from jepaflow.tasks.evaluation.logistic import Logistic
-from jepaflow.tasks.evaluation.readouts import NEIGHBOURS, nearest, standardised
+from jepaflow.tasks.evaluation.head import NEIGHBOURS, Logistic, nearest, standardised
 from jepaflow.tasks.evaluation.scores import Scores
 
 PIXELS, DIGITS = load_digits(return_X_y=True)

@@ -27,7 +27,7 @@ from jepaflow.tasks.run.executor import SiteFailure, ask_each
 from jepaflow.tasks.run.journal import SiteReply, read_journal
 from jepaflow.tasks.run.preparation import prepare_run
 from jepaflow.tasks.sharding.store import Store
-from jepaflow.tasks.verification.champion import Contender, compare_with_champion
+from jepaflow.tasks.verification.champion import ComparedModel, compare_with_champion
 
 CHANGES = {"federation.compression": "topk", "federation.proximal": 0.01, "federation.retries": 0, "seed": 3}
 
@@ -114,7 +114,7 @@ def test_the_probe_from_moments_is_a_ridge_regression_on_the_pooled_samples(loca
 def test_a_champion_with_a_smaller_hold_out_is_met_on_that_one(served):
     folder, run, executor = served
     model, rule = last_model(folder, run), run.data.holdout_rule
-    ours, theirs = (Contender(model, each, None, {}) for each in (rule, rule.model_copy(update={"share": 0.2})))
+    ours, theirs = (ComparedModel(model, each, None, {}) for each in (rule, rule.model_copy(update={"share": 0.2})))
     result = compare_with_champion(ours, theirs, run.data, str(folder.scratch), 1, executor)
     assert (result.won, result.gain.gain, "ridge" in result.gain.metric) == (False, 0, True)
     assert result.gain.samples == pytest.approx(0.2 * 600, abs=25)
