@@ -21,8 +21,7 @@ from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.evaluation.head import standardised
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.spectral.measures import spectral_measures
-from jepaflow.tasks.evaluation.spectral.sums import spectral_sums
+from jepaflow.tasks.evaluation.spectral.measures import spectral_measures, spectral_sums
 
 RUNS = 30
 SETTINGS = {

@@ -14,9 +14,8 @@ from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.evaluation.spectral.measures import spectral_measures
+from jepaflow.tasks.evaluation.spectral.measures import CHUNK, FeatureMoments, spectral_measures
 from jepaflow.tasks.evaluation.spectral.recoverability import recoverability, recoverability_sums
-from jepaflow.tasks.evaluation.spectral.sums import CHUNK, FeatureMoments
 
 WIDTH = 512
 SITE_SIZES = (500_000, 300_000, 150_000, 50_000)

@@ -22,7 +22,7 @@ CALIBRATION_SAMPLES = 512
 
 
 class Candidate(Value):
-    """Without `weights`, this is the untrained twin: the same encoder as its seed initialises it."""
+    """Without `weights`, this is the untrained baseline: the same encoder as its seed initialises it."""
 
     config: Config
     spec: InputSpec
@@ -44,8 +44,8 @@ class Candidate(Value):
 
     @torch.no_grad()
     def calibrated_untrained(self, training_samples: list[Samples]) -> Objective | None:
-        """The twin with the data's BatchNorm statistics, if it has such layers. That may help it or hurt it, and a
-        model must beat the better of the two: neither form has learned anything."""
+        """The baseline with the data's BatchNorm statistics, if it has such layers. That may help it or hurt it, and
+        a model must beat the better of the two: neither form has learned anything."""
         objective = self.untrained().load()
         norms = [module for module in objective.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
         pool = Pool.of(training_samples, CALIBRATION_SAMPLES)

@@ -27,7 +27,7 @@ class Evaluation:
     held_out: HeldOut
     spectral: SpectralMeasures
     recoverability: Recoverability | None
-    matching: Scores
+    retrieval: Scores
     absent: tuple[str, ...] = ()
 
     def scalars(self) -> dict[str, float]:
@@ -63,10 +63,10 @@ def merge_evaluation(
 ) -> Evaluation:
     store, config = Store(scratch), candidate.config
     threshold = objective_class(config).alignment_threshold
-    held_out, matching = merge_held_out(parts_of(store, replies, "held_out"), threshold)
+    held_out, retrieval = merge_held_out(parts_of(store, replies, "held_out"), threshold)
     if candidate.weights is None:
         calibrated = merge_held_out(parts_of(store, replies, "calibrated"), threshold)
-        held_out, matching = max((held_out, matching), calibrated, key=lambda form: form[1].mean)
+        held_out, retrieval = max((held_out, retrieval), calibrated, key=lambda form: form[1].mean)
     names = [reply.site for reply in replies]
     spectral = spectral_measures(zip(names, parts_of(store, replies, "spectral"), strict=True))
     recovered = None
@@ -75,4 +75,4 @@ def merge_evaluation(
     for ref in {reply.ref for reply in replies}:
         store.remove(ref)
     absent = {site.name for site in data.sites if site.holdout.count}.difference(names)
-    return Evaluation(held_out, spectral, recovered, matching, tuple(sorted(absent)))
+    return Evaluation(held_out, spectral, recovered, retrieval, tuple(sorted(absent)))

@@ -14,12 +14,14 @@ from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.scores import Scores
 
 RETRIEVAL = "matching (mean reciprocal rank)"
-# Each prediction is matched among this many targets, whatever the batch size was in training.
+# Each prediction is ranked against this many targets, whatever the batch size was in training.
 CANDIDATES = 64
 TOTALS = ("samples", "loss", "cosine", "squared_gap", "target_variance", "target_power")
 
 
 class HeldOut(Value):
+    """`matching` is the stored name of retrieval: the mean reciprocal rank of a prediction's own target."""
+
     samples: int
     loss: float
     cosine_similarity: float
@@ -45,7 +47,7 @@ def held_out_sums(objective: Objective, pool: Pool) -> dict[str, Tensor]:
     """The same samples get the same views and masks, whichever weights are measured."""
     device = next(objective.parameters()).device
     generator = torch.Generator().manual_seed(0)
-    totals, matching = torch.zeros(len(TOTALS), dtype=torch.float64), Scores.none()
+    totals, retrieval = torch.zeros(len(TOTALS), dtype=torch.float64), Scores.none()
     for places in np.array_split(np.arange(len(pool)), math.ceil(len(pool) / CANDIDATES)) if len(pool) > 1 else ():
         batch = pool.batch(places)
         outcome = objective(batch.to(device), generator)
@@ -59,15 +61,15 @@ def held_out_sums(objective: Objective, pool: Pool) -> dict[str, Tensor]:
             target.square().mean().item(),
         ]
         totals += len(batch) * torch.tensor(means, dtype=torch.float64)
-        matching += Scores.of(batch.groups.numpy(), reciprocal_ranks(prediction, target).numpy())
-    return {"totals": totals} | {name: torch.from_numpy(column) for name, column in vars(matching).items()}
+        retrieval += Scores.of(batch.groups.numpy(), reciprocal_ranks(prediction, target).numpy())
+    return {"totals": totals} | {name: torch.from_numpy(column) for name, column in vars(retrieval).items()}
 
 
 def merge_held_out(sums: Iterable[Mapping[str, Tensor]], alignment_threshold: float) -> tuple[HeldOut, Scores]:
-    totals, matching = torch.zeros(len(TOTALS), dtype=torch.float64), Scores.none()
+    totals, retrieval = torch.zeros(len(TOTALS), dtype=torch.float64), Scores.none()
     for site in sums:
         totals += site["totals"]
-        matching += Scores(site["groups"].numpy(), site["sums"].numpy(), site["counts"].numpy())
+        retrieval += Scores(site["groups"].numpy(), site["sums"].numpy(), site["counts"].numpy())
     mean = dict(zip(TOTALS, (totals / totals[0]).tolist(), strict=True))
     held_out = HeldOut(
         samples=int(totals[0]),
@@ -77,6 +79,6 @@ def merge_held_out(sums: Iterable[Mapping[str, Tensor]], alignment_threshold: fl
         alignment_score=alignment_score(mean["cosine"], alignment_threshold),
         # Targets are meant to have about unit scale, so they can collapse by shrinking as well as by agreeing.
         target_spread=math.sqrt(mean["target_variance"] / max(mean["target_power"], 1.0)),
-        matching=matching.mean,
+        matching=retrieval.mean,
     )
-    return held_out, matching
+    return held_out, retrieval

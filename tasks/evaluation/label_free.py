@@ -9,7 +9,7 @@ from jepaflow.tasks.evaluation.evaluate import evaluation_requests, parts_of
 from jepaflow.tasks.evaluation.held_out import RETRIEVAL, merge_held_out
 from jepaflow.tasks.evaluation.scores import Gain, paired_gain
 from jepaflow.tasks.evaluation.site import ComparisonRequest, Sums
-from jepaflow.tasks.evaluation.spectral.similarity import cka
+from jepaflow.tasks.evaluation.spectral.measures import cka
 from jepaflow.tasks.run.executor import Executor, ask_each, quorum_for
 from jepaflow.tasks.sharding.store import Store
 

@@ -13,9 +13,8 @@ from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cell_size import as_sent, whole_cells
 from jepaflow.tasks.evaluation.held_out import held_out_sums
 from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.spectral.measures import cka_sums, count_sketch, spectral_sums
 from jepaflow.tasks.evaluation.spectral.recoverability import recoverability_sums
-from jepaflow.tasks.evaluation.spectral.similarity import cka_sums
-from jepaflow.tasks.evaluation.spectral.sums import count_sketch, spectral_sums
 from jepaflow.tasks.federation.update import Tensors
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
@@ -91,7 +90,7 @@ def _held_out(request: EvaluationRequest) -> Pool:
 
 
 def reporting(objective: Objective, heartbeat: Callable[[], None]) -> Objective:
-    """Whatever measures it, each batch through it is a sign of life."""
+    """Whatever measures it, each batch through it sends a heartbeat."""
     first_layer = next(module for module in objective.embedder().modules() if list(module.parameters(recurse=False)))
     for module in (objective, first_layer):
         module.register_forward_hook(lambda *_: heartbeat())

@@ -29,14 +29,14 @@ FIXES = {
     "refused": "Change the run to fit, or ask the site to change its config.",
     "bad_signature": "Compare the site's key in `federation.sites` with its own. If they agree, someone else wrote it.",
     "replayed": "Someone put an old response in the new one's place. Check who can write to the bucket.",
-    "error": "Mend what the error names, at the site.",
+    "error": "Fix what the error names, at the site.",
 }
 ROLLBACK_FIX = (
     "Lower `train.lr` or `federation.server_lr`; if a site is to blame, set a robust `federation.aggregator`."
 )
 # Rejections that an honest site's training can lead to, and the causes that do so before they are critical.
 SYMPTOMS = ("nan", "scale", "noise", "free_ride", "collapse", "bad_buffers", "harmful", "sign_flip", "error")
-UPSETTING = ("lr_too_high", "collapse", "non_finite_input", "scheduler_misconfigured", "code_bug")
+DESTABILISING = ("lr_too_high", "collapse", "non_finite_input", "scheduler_misconfigured", "code_bug")
 
 Rejections = dict[tuple[str, str], list[tuple[int, Verdict]]]
 
@@ -49,10 +49,10 @@ def run_findings(run: Run, history: Sequence[RoundRecord], from_traces: Sequence
     causes: list[Finding] = []
     others: list[Finding] = []
     for finding in from_traces:
-        upsetting = finding.severity == "critical" or (finding.severity == "warning" and finding.cause in UPSETTING)
-        explained = [key for key in rejections if upsetting and finding.site in (None, key[0]) and key[1] in SYMPTOMS]
+        unstable = finding.severity == "critical" or (finding.severity == "warning" and finding.cause in DESTABILISING)
+        explained = [key for key in rejections if unstable and finding.site in (None, key[0]) and key[1] in SYMPTOMS]
         shared = finding.site is None or len(run.active) == 1
-        if fatal.intersection(explained) or (stop and upsetting and shared):
+        if fatal.intersection(explained) or (stop and unstable and shared):
             finding = finding.model_copy(update={"severity": "critical"})
         elif finding.severity == "critical" and not shared:
             finding = finding.model_copy(update={"severity": "warning"})
@@ -67,7 +67,7 @@ def run_findings(run: Run, history: Sequence[RoundRecord], from_traces: Sequence
     of_sites = _site_findings(run, rejections, fatal)
     named = {(finding.site, finding.cause) for finding in of_sites if finding.site}
     causes, others = ([one for one in some if (one.site, one.cause) not in named] for some in (causes, others))
-    findings = [*causes, *of_sites, *_rollbacks(run, history), *others, *_mishaps(run, history)]
+    findings = [*causes, *of_sites, *_rollbacks(run, history), *others, *_recovered_faults(run, history)]
     if stop and not any(finding.severity == "critical" and finding.cause == stop.reason for finding in findings):
         findings.append(_stop(run, history[-1].round, stop))
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
@@ -123,24 +123,24 @@ def _rollbacks(run: Run, history: Sequence[RoundRecord]) -> Iterator[Finding]:
             kind=verdict.reason,
             severity="warning",
             step=_first_step(run, first),
-            evidence=f"The model was damaged, and put back, in {_rounds([number for number, _ in undone])}: "
+            evidence=f"The model was damaged, and rolled back, in {_rounds([number for number, _ in undone])}: "
             f"{verdict.evidence}.",
             fix=Fix(text=ROLLBACK_FIX),
         )
 
 
 def _stop(run: Run, round_number: int, verdict: Verdict) -> Finding:
-    mend = "Mend the sites and resume the run, or start one with a lower `federation.quorum`."
+    restore = "Fix the sites and resume the run, or start one with a lower `federation.quorum`."
     return Finding(
         cause=verdict.reason,
         severity="critical",
         step=_first_step(run, round_number),
         evidence=f"Stopped in round {round_number}, with the last good model kept: {verdict.evidence.rstrip('.')}.",
-        fix=Fix(text=mend if verdict.reason == "no_quorum" else ROLLBACK_FIX),
+        fix=Fix(text=restore if verdict.reason == "no_quorum" else ROLLBACK_FIX),
     )
 
 
-def _mishaps(run: Run, history: Sequence[RoundRecord]) -> Iterator[Finding]:
+def _recovered_faults(run: Run, history: Sequence[RoundRecord]) -> Iterator[Finding]:
     """What cost no update, but should be seen to."""
     rebuilt: dict[str | None, list[tuple[int, tuple[str, ...]]]] = defaultdict(list)
     retried: dict[str, list[int]] = defaultdict(list)

@@ -13,8 +13,8 @@ from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.journal import Entry, RoundRecord, Verdict, commit, read_journal, reopen, start_hash
 from jepaflow.tasks.sharding.store import Store
 
-# One damaging round may be bad luck; this many in a row will not mend themselves.
-MAX_ROLLBACKS_RUNNING = 3
+# One damaging round may be bad luck; this many in a row will not recover by themselves.
+MAX_CONSECUTIVE_ROLLBACKS = 3
 
 
 def open_journal(folder: RunFolder, run: Run) -> RoundRecord:
@@ -52,7 +52,7 @@ def close_round(
         if verdict is None:
             result, outcome = store.put(weights, config.sharding), "applied"
             server_state = store.put(state, config.sharding) if state else None
-        elif any(record.outcome != "rolled_back" for record in history[1 - MAX_ROLLBACKS_RUNNING :]):
+        elif any(record.outcome != "rolled_back" for record in history[1 - MAX_CONSECUTIVE_ROLLBACKS :]):
             outcome = "rolled_back"
     record = RoundRecord(
         round=len(history),

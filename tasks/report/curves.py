@@ -15,7 +15,7 @@ PANELS = (
     ("loss", "Loss", "holdout/loss"),
     ("cosine", "Cosine of prediction and target", "holdout/cosine_similarity"),
     ("effective_rank", "Effective rank in a batch", None),
-    (None, "Matching, held out", "holdout/matching"),
+    (None, "Retrieval, held out", "holdout/matching"),
 )
 # matplotlib has ten distinct colours; more sites than that are drawn alike.
 MAX_NAMED_SITES = 10

@@ -25,9 +25,9 @@ MIN_SPREAD = 0.02
 # Training concentrates features, so RankMe may well fall below the untrained encoder's, but not to a tenth of it.
 MIN_RANK_SHARE = 0.1
 MIN_RANK = 1.5
-# Matching goes through a projector or predictor, which can learn while the encoder stands still (a frozen EMA target).
-# A few hundred steps turn an encoder's matrices by tenths of a radian; weight decay alone does not turn them at all.
-MIN_TURN = 0.02
+# A projector or predictor can learn while the encoder stands still (a frozen EMA target).
+# A few hundred steps rotate an encoder's matrices by tenths of a radian; weight decay alone does not rotate them.
+MIN_ANGLE = 0.02
 
 
 class Verification(Value):
@@ -51,13 +51,13 @@ def verify(
 ) -> Verification:
     """`start` has the weights that training began from. Where those were trained too, `over_start` is the gain."""
     held_out = trained.held_out
-    gain = probe_gain or paired_gain(RETRIEVAL, True, trained.matching, untrained.matching)
-    least_rank = max(MIN_RANK, MIN_RANK_SHARE * untrained.spectral.rankme)
+    gain = probe_gain or paired_gain(RETRIEVAL, True, trained.retrieval, untrained.retrieval)
+    min_rank = max(MIN_RANK, MIN_RANK_SHARE * untrained.spectral.rankme)
     measured = [
         ("alignment", held_out.cosine_similarity, objective.alignment_threshold, "The cosine of prediction and target"),
         ("feature_spread", trained.spectral.spread, MIN_SPREAD, "The embeddings' spread between samples"),
         ("target_spread", held_out.target_spread, MIN_SPREAD, "The targets' spread between samples"),
-        ("rankme", trained.spectral.rankme, least_rank, "The embeddings' effective rank"),
+        ("rankme", trained.spectral.rankme, min_rank, "The embeddings' effective rank"),
     ]
     checks = (
         _finite(objective.state_dict()),
@@ -94,10 +94,10 @@ def _finite(weights: Mapping[str, Tensor]) -> Check:
 def _moved(encoder: nn.Module, start: nn.Module) -> Check:
     pairs = [(now, then) for now, then in zip(encoder.parameters(), start.parameters(), strict=True) if now.ndim > 1]
     cosines = [torch.cosine_similarity(now.flatten().double(), then.flatten().double(), 0) for now, then in pairs]
-    turn = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / len(cosines)
-    reason = f"The encoder's own weights turned by {turn:.2g} radians in training, and must reach {MIN_TURN}."
-    result: Result = "pass" if turn >= MIN_TURN else "fail"
-    return Check(name="encoder_moved", result=result, value=turn, threshold=MIN_TURN, reason=reason)
+    angle = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / len(cosines)
+    reason = f"The encoder's own weights rotated by {angle:.2g} radians in training, and must reach {MIN_ANGLE}."
+    result: Result = "pass" if angle >= MIN_ANGLE else "fail"
+    return Check(name="encoder_moved", result=result, value=angle, threshold=MIN_ANGLE, reason=reason)
 
 
 def _no_critical(findings: Sequence[Finding]) -> Check:

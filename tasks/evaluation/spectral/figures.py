@@ -1,4 +1,4 @@
-"""The spectral stage's two pictures."""
+"""The spectral stage's two figures."""
 
 import math
 
@@ -10,7 +10,7 @@ from jepaflow.tasks.evaluation.spectral.measures import SpectralMeasures
 from jepaflow.tasks.evaluation.spectral.recoverability import Recoverability
 
 MAX_ROWS = 40
-LONGEST_NAME = 36
+MAX_NAME_LENGTH = 36
 # Beyond this many timesteps a cell is too narrow for its number.
 MAX_NUMBERED_COLUMNS = 14
 
@@ -73,5 +73,5 @@ def recoverability_figure(recoverability: Recoverability) -> Figure:
 
 def _shortened(name: str) -> str:
     """Keeps both ends, since the classes of one label differ at the end."""
-    half = LONGEST_NAME // 2
-    return name if len(name) <= LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
+    half = MAX_NAME_LENGTH // 2
+    return name if len(name) <= MAX_NAME_LENGTH else f"{name[: half - 1]}…{name[-half:]}"

@@ -1,4 +1,4 @@
-"""Recoverability: the share of each label that a linear read-out recovers, as noise drowns the input."""
+"""Recoverability: the share of each label that a linear read-out recovers, at each level of input noise."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,8 +27,8 @@ from jepaflow.tasks.evaluation.spectral.attributes import (
     label_traits,
     measured_targets,
 )
+from jepaflow.tasks.evaluation.spectral.measures import CHUNK, count_sketch
 from jepaflow.tasks.evaluation.spectral.readout import Energy, Readout
-from jepaflow.tasks.evaluation.spectral.sums import CHUNK, count_sketch
 
 FOLDS = 5
 
@@ -80,8 +80,8 @@ def recoverability_sums(
     labelled = np.isfinite(labels[:, rows]).any(0)
     folds = np.where(labelled, fold_of(np.asarray(samples.groups)[rows]), -1)
     rows = rows[labelled & in_large_cell(np.stack([folds, *map(label_traits, targets, labels[:, rows])], 1), fewest)]
-    most = config.spectral.max_samples if fewest == 1 else None  # leaving a few out would single them out
-    rows = np.sort(rows[np.argsort(_hashed(np.asarray(samples.ids)[rows]))[:most]])
+    limit = config.spectral.max_samples if fewest == 1 else None  # leaving a few out would single them out
+    rows = np.sort(rows[np.argsort(_hashed(np.asarray(samples.ids)[rows]))[:limit]])
     present, patterns = np.unique(np.isfinite(labels[:, rows]), axis=0, return_inverse=True)
     folds = fold_of(np.asarray(samples.groups)[rows])
     embedder, device = objective.embedder(), next(objective.parameters()).device

@@ -61,7 +61,7 @@ def test_the_alignment_score_jumps_at_the_threshold():
     assert [alignment_score(cosine, 0.5) for cosine in (1.0, 0.5, 0.25)] == [100, 75, 25]
 
 
-def test_matching_gives_a_constant_the_worst_score():
+def test_retrieval_gives_a_constant_the_worst_score():
     targets = torch.randn(8, 2, 4, generator=torch.Generator().manual_seed(0))
     assert reciprocal_ranks(targets, targets).tolist() == [1] * 8
     for useless in (torch.ones(8, 2, 4), torch.full((8, 2, 4), torch.nan)):

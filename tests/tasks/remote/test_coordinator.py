@@ -89,7 +89,7 @@ def test_sums_give_the_local_measures_and_single_nobody_out(local, served):
     (here, smallest_here), (there, smallest_there) = found
     assert there.scalars() == pytest.approx(here.scalars())
     assert smallest_here == 1 and smallest_there >= 10
-    assert not set(here.matching.groups) & set(there.matching.groups)
+    assert not set(here.retrieval.groups) & set(there.retrieval.groups)
 
 
 def test_the_probe_from_moments_is_a_ridge_regression_on_the_pooled_samples(local, served):

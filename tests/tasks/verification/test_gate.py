@@ -63,18 +63,18 @@ def judge(tmp_path_factory):
         sums = [evaluate_site(each, lambda: None) for each in evaluation_requests(candidate, data, 999, 1, scratch)]
         return merge_evaluation(candidate, data, sums, scratch)
 
-    untrained = Candidate(config=config, spec=data.spec, device="cpu", store=scratch, weights=None)
-    untrained = evaluate(untrained)
+    baseline = Candidate(config=config, spec=data.spec, device="cpu", store=scratch, weights=None)
+    untrained = evaluate(baseline)
 
     @functools.cache
     def measured(recipe):
         weights = recipes[recipe]()
-        candidate = untrained.model_copy(update={"weights": Store(scratch).put(weights, SCRATCH_LAYOUT)})
+        candidate = baseline.model_copy(update={"weights": Store(scratch).put(weights, SCRATCH_LAYOUT)})
         return candidate.load(), evaluate(candidate), run_probes(candidate, data).gain
 
     def judged(recipe, labels):
         objective, evaluation, gain = measured(recipe)
-        return verify(objective, untrained.load(), evaluation, untrained, gain if labels else None, [])
+        return verify(objective, baseline.load(), evaluation, untrained, gain if labels else None, [])
 
     return judged
 

@@ -8,8 +8,12 @@ from scipy import linalg, stats
 
 from jepaflow.configs.schema import Config
 from jepaflow.models.statistics.spectrum import rankme
-from jepaflow.tasks.evaluation.spectral.measures import SpectralMeasures, spectral_measures
-from jepaflow.tasks.evaluation.spectral.sums import FeatureMoments, spectral_sums
+from jepaflow.tasks.evaluation.spectral.measures import (
+    FeatureMoments,
+    SpectralMeasures,
+    spectral_measures,
+    spectral_sums,
+)
 
 
 def measure(clean, views, cuts=()):

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 from jepaflow.models.statistics.moments import Moments
-from jepaflow.tasks.evaluation.spectral.similarity import MAX_SITES_IN_TABLE, SiteAlignment, cka, cka_sums
+from jepaflow.tasks.evaluation.spectral.measures import MAX_SITES_IN_TABLE, SiteAlignment, cka, cka_sums
 
 
 def aligned(sites):

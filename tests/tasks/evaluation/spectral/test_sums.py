@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from jepaflow.models.statistics.spectrum import rankme
-from jepaflow.tasks.evaluation.spectral.sums import count_sketch
+from jepaflow.tasks.evaluation.spectral.measures import count_sketch
 
 
 def test_a_narrow_embedding_is_left_alone():
