@@ -1,6 +1,7 @@
 """What a run would do, without doing it."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,10 +19,8 @@ from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.registry.opening import plan_from
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.preparation import prepare_run, stays_at_sites
-from jepaflow.tasks.training.batches import SampleOrder
-from jepaflow.tasks.training.device import autocast
-from jepaflow.tasks.training.loop import Training, train
-from jepaflow.tasks.training.optimizers.base import build_optimizer
+from jepaflow.tasks.training.assembly import Seeds, assemble
+from jepaflow.tasks.training.loop import train
 
 WARM_UP_STEPS = 2
 TIMED_STEPS = 10
@@ -64,27 +63,19 @@ def _prepared(config: Config, spec: InputSpec | None = None) -> PreparedData:
 
 
 def _expected_seconds(run: Run) -> int:
-    turns = -(-run.sites_a_round // run.workers)
-    a_round = ROUND_SECONDS + turns * run.local_steps * _time_a_step(run)
+    sites_a_worker = -(-run.sites_a_round // run.workers)
+    a_round = ROUND_SECONDS + sites_a_worker * run.local_steps * _time_a_step(run)
     return round(FIXED_SECONDS + run.config.federation.rounds * a_round)
 
 
 def _time_a_step(run: Run) -> float:
     torch.set_num_threads(run.environment.threads)
-    device = torch.device(run.environment.device)
     samples = Samples(max((site.train for site in run.data.sites), key=lambda selection: selection.count))
-    order, objective = SampleOrder(len(samples), run.config.train.batch_size, seed=0), run.untrained().to(device)
-    training = Training(
-        objective=objective,
-        optimizer=build_optimizer(objective, run.config.train),
-        batch=lambda step: samples.batch(order.rows(step)).to(device),
-        learning_rate=lambda step: 0.0,
-        total_steps=WARM_UP_STEPS + TIMED_STEPS,
-        generator=torch.Generator(),
-        precision=autocast(run.environment.precision, device),
-    )
+    objective, steps = run.untrained().to(run.environment.device), WARM_UP_STEPS + TIMED_STEPS
+    total_steps, precision = max(steps, run.config.federation.rounds * run.local_steps), run.environment.precision
+    training = assemble(run.config, objective, run.data.spec, samples, total_steps, Seeds(), precision=precision)
     times = []
-    for step in train(training, range(training.total_steps)):
+    for step in train(replace(training, learning_rate=lambda step: 0.0), range(steps)):
         step.outcome.loss.item()  # waits for the device
         times.append(time.perf_counter())
         if len(times) > WARM_UP_STEPS and times[-1] - times[0] > LONGEST_TIMING:

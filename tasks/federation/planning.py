@@ -1,6 +1,7 @@
 """Planning a run: its sites, steps and hardware."""
 
 import math
+import pkgutil
 import time
 
 from jepaflow.configs.schema import Config
@@ -8,14 +9,12 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import resolve, suggestion
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.experiments.algoperf.adapter import is_submission
-from jepaflow.tasks.experiments.algoperf.planning import plan_submission
 from jepaflow.tasks.federation.aggregators.registry import AGGREGATORS
 from jepaflow.tasks.federation.injection import SITE_FAULTS
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.training.environment import current_environment
 from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS
-from jepaflow.tasks.training.optimizers.base import OPTIMIZERS
+from jepaflow.tasks.training.optimizers.base import OPTIMIZERS, SUBMISSION_PLANNER, is_submission
 
 
 def plan_run(config: Config, data: PreparedData) -> Run:
@@ -39,8 +38,8 @@ def plan_run(config: Config, data: PreparedData) -> Run:
             raise InputError(f"inject: {injection.fault!r} is unknown. {suggestion(injection.fault, faults)}")
 
     samples = sum(site.train.count for site in data.sites)
-    if is_submission(config):
-        config, notes = plan_submission(config, data.spec, samples)
+    if is_submission(config.train.optimizer):
+        config, notes = pkgutil.resolve_name(SUBMISSION_PLANNER)(config, data.spec, samples)
         data = data.model_copy(update={"notes": (*data.notes, *notes)})
     else:
         resolve(config.train.optimizer, OPTIMIZERS, "train.optimizer")

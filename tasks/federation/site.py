@@ -1,20 +1,16 @@
 """A site's round: a function of the weights, its data and private state, the config, seed, site and round."""
 
-import functools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.workspace import RunFolder
-from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective, Role, names_with_role
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.data.cache.selections import Samples
-from jepaflow.tasks.experiments.algoperf.adapter import optimizer_for
-from jepaflow.tasks.experiments.algoperf.course import SubmissionContext
 from jepaflow.tasks.federation.injection import claimed_samples, corrupt, distorted, failing, repeated, site_faults
 from jepaflow.tasks.federation.update import Claim, Tensors, Update, pack, sent_layout
 from jepaflow.tasks.run.description import Run, load_run
@@ -23,14 +19,13 @@ from jepaflow.tasks.run.jobs import Heartbeat
 from jepaflow.tasks.run.journal import SiteReply, SiteRequest, Verdict
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
-from jepaflow.tasks.training.batches import SampleOrder
-from jepaflow.tasks.training.device import autocast, keep_freed_memory
+from jepaflow.tasks.training.assembly import Seeds, assemble
+from jepaflow.tasks.training.device import keep_freed_memory
 from jepaflow.tasks.training.distributed.ranks import RankContext, RankFailure, lead
 from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS
 from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.proximal import Proximal
 from jepaflow.tasks.training.recorded import Recorded, train_recorded
-from jepaflow.tasks.training.schedule import learning_rate
 
 
 @dataclass(frozen=True)
@@ -106,7 +101,7 @@ def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, rank_context: R
     objective = run.untrained().to(rank_context.device(run.environment.device))
     objective.load_state_dict({**weights, **strip_prefix(state, "local")})
     samples = Samples(site.train)
-    training = _assemble(run, request, objective, samples, heartbeat)
+    training = _site_training(run, request, objective, samples, heartbeat)
     training.optimizer.load_state(strip_prefix(state, "optimizer"))
     faults = [
         injection
@@ -123,24 +118,18 @@ def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, rank_context: R
     return LocalResult(Update.between(weights, trained, roles), kept, strip_prefix(state, "residual"), recorded)
 
 
-def _assemble(run: Run, request: SiteRequest, objective: Objective, samples: Samples, heartbeat: Heartbeat) -> Training:
-    config, device = run.config, next(objective.parameters()).device
-    order = SampleOrder(len(samples), config.train.batch_size, seed_for(config.seed, "order", request.site))
-
-    def batch(step: int) -> Batch:
-        heartbeat()
-        return samples.batch(order.rows(step)).to(device)
-
-    total_steps = config.federation.rounds * run.local_steps
-    precision, seed = autocast(run.environment.precision, device), seed_for(config.seed, "submission", request.site)
-    course = SubmissionContext(run.data.spec, len(samples), batch, total_steps, seed, precision)
-    return Training(
-        objective=objective,
-        optimizer=optimizer_for(objective, config, course),
-        batch=batch,
-        learning_rate=functools.partial(learning_rate, config.train, total_steps=total_steps),
-        total_steps=total_steps,
-        generator=torch.Generator().manual_seed(seed_for(config.seed, "views", request.site, request.round)),
-        precision=precision,
-        add_penalty_gradients=Proximal(objective, config.federation.proximal) if config.federation.proximal else None,
+def _site_training(
+    run: Run, request: SiteRequest, objective: Objective, samples: Samples, heartbeat: Heartbeat
+) -> Training:
+    config, site = run.config, request.site
+    seeds = Seeds(
+        order=seed_for(config.seed, "order", site),
+        views=seed_for(config.seed, "views", site, request.round),
+        submission=seed_for(config.seed, "submission", site),
     )
+    total_steps, precision = config.federation.rounds * run.local_steps, run.environment.precision
+    training = assemble(
+        config, objective, run.data.spec, samples, total_steps, seeds, precision=precision, heartbeat=heartbeat
+    )
+    strength = config.federation.proximal
+    return replace(training, add_penalty_gradients=Proximal(objective, strength)) if strength else training

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from jepaflow.configs.support.credentials import without_credentials
@@ -16,6 +18,7 @@ from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Metric
 
 LONGEST_KEY = 250
 SERVER = "MLflow or its artifact store"
@@ -35,10 +38,10 @@ def workspace_uri() -> str:
 
 def mlflow_client() -> "MlflowClient":
     """Each of its methods waits out an outage."""
-    return cast("MlflowClient", _Patient(_client(tracking_uri())))
+    return cast("MlflowClient", _Retrying(_client(tracking_uri())))
 
 
-class _Patient:
+class _Retrying:
     def __init__(self, client: "MlflowClient") -> None:
         self._client = client
 
@@ -57,7 +60,7 @@ def _with_driver(uri: str) -> str:
 @functools.cache
 def _client(uri: str) -> "MlflowClient":
     turn_telemetry_off()
-    patience()  # a mistake in it is an error now, not in an outage
+    patience()  # a bad value in it is an error now, not in an outage
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     # The waiting is ours: MLflow's own default backs off for minutes, and libpq's waits as long as TCP does.
@@ -126,6 +129,24 @@ def experiment_id(name: str, artifacts: str | None = None) -> str:
             "cannot move them. Set tracking.experiment to a new name."
         )
     return experiment.experiment_id
+
+
+def metric_points(values: Mapping[str, float], milliseconds: int, step: int = 0) -> list["Metric"]:
+    """For `log_batch`. Values that are not finite are left out."""
+    from mlflow.entities import Metric
+
+    return [Metric(key, float(value), milliseconds, step) for key, value in values.items() if math.isfinite(value)]
+
+
+def log_new_run(experiment: str, metrics: Mapping[str, float], params: Mapping[str, object]) -> str:
+    """Returns the id of a run that has these metrics and params, and is still open."""
+    client = mlflow_client()
+    from mlflow.entities import Param
+
+    run_id = client.create_run(experiment_id(experiment)).info.run_id
+    points = metric_points(metrics, int(time.time() * 1000))
+    client.log_batch(run_id, metrics=points, params=[Param(key, str(value)) for key, value in params.items()])
+    return run_id
 
 
 def key_part(text: str) -> str:

@@ -19,23 +19,14 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.tasks.experiments.algoperf import state as stored_state
-from jepaflow.tasks.experiments.algoperf.course import SubmissionContext
 from jepaflow.tasks.experiments.algoperf.facade import Facade, rng_for, set_dropout, theirs
 from jepaflow.tasks.experiments.algoperf.parameters import Trainable
 from jepaflow.tasks.experiments.algoperf.submission import BrokenSubmission, Submission, Unsupported
-from jepaflow.tasks.training.optimizers.base import Optimizer, StepContext, build_optimizer
+from jepaflow.tasks.training.assembly import SubmissionContext
+from jepaflow.tasks.training.optimizers.base import Optimizer, StepContext
 
 # A module's variables of these types are part of its state.
 VARIABLES = (*stored_state.PLAIN, dict, list, Tensor)
-
-
-def is_submission(config: Config) -> bool:
-    return config.train.optimizer.endswith(".py")
-
-
-def optimizer_for(objective: Objective, config: Config, course: SubmissionContext) -> Optimizer:
-    """For an objective that is on its device."""
-    return Submitted(objective, config, course) if is_submission(config) else build_optimizer(objective, config.train)
 
 
 class InputQueue:

@@ -4,14 +4,14 @@ import numbers
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.own_code import short_name
-from jepaflow.tasks.experiments.algoperf.adapter import is_submission
 from jepaflow.tasks.experiments.algoperf.submission import BrokenSubmission, Submission
 from jepaflow.tasks.training.device import choose_device
+from jepaflow.tasks.training.optimizers.base import is_submission
 
 
 def with_batch_size(config: Config) -> tuple[Config, tuple[str, ...]]:
     """The config with that size in it, and a note that says which was taken."""
-    if not is_submission(config):
+    if not is_submission(config.train.optimizer):
         return config, ()
     submission, default = (
         Submission(config.train.optimizer, choose_device(config.train.device)),

@@ -19,9 +19,9 @@ from jepaflow.models.objectives.classifier import Classified, Classifier
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.experiments.algoperf import spec
-from jepaflow.tasks.experiments.algoperf.course import Scoring, SubmissionContext
 from jepaflow.tasks.experiments.algoperf.parameters import Trainable, parameter_types
 from jepaflow.tasks.experiments.algoperf.submission import BrokenSubmission, Unsupported
+from jepaflow.tasks.training.assembly import Scoring, SubmissionContext
 
 LOGGED_PREFIX = "submission_"
 # What a submission is told where `workload.seconds` sets no limit.

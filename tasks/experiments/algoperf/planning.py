@@ -6,16 +6,13 @@ from torch import Tensor
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.own_code import describe, short_name
-from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.experiments.algoperf.adapter import Submitted
 from jepaflow.tasks.experiments.algoperf.batch_size import with_batch_size
-from jepaflow.tasks.experiments.algoperf.course import SubmissionContext
 from jepaflow.tasks.experiments.algoperf.noise import Noise
 from jepaflow.tasks.experiments.algoperf.submission import Submission, Unstorable
-from jepaflow.tasks.training.batches import SampleOrder
-from jepaflow.tasks.training.device import autocast, choose_device
+from jepaflow.tasks.training.assembly import Seeds, assemble
+from jepaflow.tasks.training.device import choose_device
 from jepaflow.tasks.training.loop import Training, train
 
 # A warm-up may start at zero, and momentum shows in the step after that.
@@ -72,23 +69,18 @@ def _vetted(config: Config, spec: InputSpec, samples: int, name: str) -> list[st
 
 def _rehearse(config: Config, spec: InputSpec, samples: int, *, in_rounds: bool) -> tuple[list[Tensor], bool]:
     """The weights, and whether `.grad` was ever filled. `in_rounds`, each step starts from stored state alone."""
-    device, noise = choose_device(config.train.device), Noise(spec, STEPS * BATCH_SIZE, seed=0)
-    order, precision = SampleOrder(len(noise), BATCH_SIZE, seed=0), autocast("float32", device)
-
-    def batch(step: int) -> Batch:
-        return noise.batch(order.rows(step)).to(device)
-
-    course = SubmissionContext(spec, samples, batch, max(STEPS, config.train.steps), config.seed, precision)
+    device, noise = choose_device(config.train.device), Noise(spec, samples, seed=0)
+    total_steps, seeds = max(STEPS, config.train.steps), Seeds(submission=config.seed)
     filled: list[Tensor] = []
 
     def start(last: Training | None) -> Training:
         objective = build_objective(config, spec).to(device)
         objective.load_state_dict((last.objective if last else objective).state_dict())
-        optimizer = Submitted(objective, config, course)
-        optimizer.load_state(last.optimizer.state() if last else {})
-        for weight in optimizer.inner.param_groups[0]["params"]:
+        training = assemble(config, objective, spec, noise, total_steps, seeds, batch_size=BATCH_SIZE)
+        training.optimizer.load_state(last.optimizer.state() if last else {})
+        for weight in training.optimizer.inner.param_groups[0]["params"]:
             weight.register_post_accumulate_grad_hook(filled.append)
-        return Training(objective, optimizer, batch, lambda _: 0.0, course.total_steps, torch.Generator(), precision)
+        return training
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

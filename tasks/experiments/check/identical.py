@@ -143,7 +143,7 @@ def follow(order: str, rank_context: RankContext) -> None:
 def _exported_gaps(objective: Objective, workload: Workload) -> dict[str, float]:
     """Each embedder, saved and loaded as a registered model's is, on a batch and on one sample."""
     spec, split, gaps = workload.splits.spec, workload.splits.validation, []
-    samples = split.batch(np.arange(min(len(split), 8)), classes=False).x
+    samples = split.batch(np.arange(min(len(split), 8))).x
     for embedder in objective.cpu().eval().embedders().values():
         x, archive = samples[:, [spec.channels.index(channel) for channel in embedder.channels]], io.BytesIO()
         with warnings.catch_warnings():

@@ -13,7 +13,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import suggestion
 from jepaflow.configs.support.own_code import files_needed
 from jepaflow.tasks.experiments.check.cells import Pair
-from jepaflow.tasks.training.optimizers.base import OPTIMIZERS
+from jepaflow.tasks.training.optimizers.base import OPTIMIZERS, is_submission
 
 DEFAULT_WORKLOAD = "lejepa"
 SEARCH_SPACE = "tuning_search_space.json"
@@ -62,7 +62,7 @@ def plan(options: Options) -> list[Pair]:
 def _config(workload: str, optimizer: str, options: Options) -> Config:
     """The search space is the one given, or else the one that lies beside a submission."""
     beside = Path(optimizer).with_name(SEARCH_SPACE)
-    found = beside if optimizer.endswith(".py") and beside.is_file() else None
+    found = beside if is_submission(optimizer) and beside.is_file() else None
     space = Path(options.search_space) if options.search_space else found
     point = point_overrides(read_search_space(space).points(1)[0], optimizer) if space else {}
     data = [("data.source", options.data)] if options.data else []
@@ -84,7 +84,7 @@ def _optimizers(name: str) -> list[str]:
         if submissions := sorted({*found, *below}):
             return [str(file) for file in submissions]
         raise InputError(f"--submission: {name} holds no .py file, and no submission.py lies below it.")
-    if not name.endswith(".py"):
+    if not is_submission(name):
         raise InputError(f"--submission: {name!r} is no .py file, folder or optimizer. {suggestion(name, OPTIMIZERS)}")
     if not os.path.isfile(path):  # noqa: PTH113
         raise InputError(f"--submission: there is no file {name}.")

@@ -1,13 +1,12 @@
 """A check's matrix, as one MLflow run."""
 
-import time
 from collections.abc import Mapping
 
 import jinja2
 
 from jepaflow.configs.support.files import strict_json
 from jepaflow.tasks.experiments.check.cells import Matrix
-from jepaflow.tasks.tracking.client import experiment_id, key_part, mlflow_client
+from jepaflow.tasks.tracking.client import key_part, log_new_run, mlflow_client
 
 EXPERIMENT = "check"
 PAGE = """<!doctype html><meta charset="utf-8"><title>jepaflow check</title>
@@ -30,19 +29,11 @@ td, th {border: 1px solid #ccc; padding: .3em .8em; text-align: left}
 
 def log_check(matrix: Matrix, options: Mapping[str, object]) -> str:
     """Returns the MLflow run's id."""
-    client = mlflow_client()
-    from mlflow.entities import Metric, Param
-
-    run_id, now = client.create_run(experiment_id(EXPERIMENT)).info.run_id, int(time.time() * 1000)
     values = {f"cells/{result}": count for result, count in matrix.counts.items()}
     for cell in matrix.cells:
         if cell.result != "unsupported":
             values[f"passed/{key_part(cell.workload)[:100]}/{key_part(cell.optimizer)}"] = int(cell.result == "pass")
-    client.log_batch(
-        run_id,
-        metrics=[Metric(name, value, now, 0) for name, value in values.items()],
-        params=[Param(name, str(value)) for name, value in options.items()],
-    )
+    client, run_id = mlflow_client(), log_new_run(EXPERIMENT, values, options)
     page = jinja2.Template(PAGE, autoescape=True).render(matrix=matrix, tables=[matrix.table(), matrix.comparisons()])
     client.log_text(run_id, page, "matrix.html")
     client.log_text(run_id, strict_json(matrix.model_dump(exclude={"mlflow_run_id"})), "matrix.json")

@@ -1,6 +1,5 @@
 """A drill's results, as one MLflow run."""
 
-import time
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,24 +8,19 @@ from matplotlib.figure import Figure
 from jepaflow.configs.support.files import strict_json
 from jepaflow.tasks.experiments.drill.case import Pair
 from jepaflow.tasks.experiments.drill.score import Score
-from jepaflow.tasks.tracking.client import experiment_id, mlflow_client
+from jepaflow.tasks.tracking.client import log_new_run, mlflow_client
 
 EXPERIMENT = "drill"
 
 
 def log_drill(score: Score, pairs: Sequence[Pair], settings: Mapping[str, object]) -> str:
     """Returns the MLflow run's id."""
-    client = mlflow_client()
-    from mlflow.entities import Metric, Param
-
-    run_id = client.create_run(experiment_id(EXPERIMENT)).info.run_id
     values = score.metrics()
     for fault, tally in score.by_fault.items():
         values[f"right/{fault}"] = tally.right / tally.runs
         values |= {} if tally.delay is None else {f"delay/{fault}": tally.delay}
         values |= {f"cured/{fault}": tally.cured / tally.fixes} if tally.fixes else {}
-    metrics = [Metric(name, value, int(time.time() * 1000), 0) for name, value in values.items()]
-    client.log_batch(run_id, metrics=metrics, params=[Param(name, str(value)) for name, value in settings.items()])
+    client, run_id = mlflow_client(), log_new_run(EXPERIMENT, values, settings)
     client.log_text(run_id, score.model_dump_json(indent=1), "score.json")
     client.log_text(run_id, strict_json({"format": 1, "pairs": [pair.model_dump() for pair in pairs]}), "trials.json")
     client.log_figure(run_id, confusion_matrix(score), "confusion.png")

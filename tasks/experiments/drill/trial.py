@@ -1,7 +1,7 @@
 """Training one case round by round, as a site does, with a diagnosis after each round."""
 
-import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch.nn import functional
@@ -17,12 +17,10 @@ from jepaflow.tasks.experiments.drill.workloads import config_of, objective_of
 from jepaflow.tasks.faults.diagnosis import diagnose_run
 from jepaflow.tasks.faults.finding import alarms
 from jepaflow.tasks.faults.trace import Trace
-from jepaflow.tasks.training.batches import SampleOrder
-from jepaflow.tasks.training.device import autocast
+from jepaflow.tasks.training.assembly import Seeds, assemble
 from jepaflow.tasks.training.loop import Training
-from jepaflow.tasks.training.optimizers.base import Optimizer, build_optimizer
+from jepaflow.tasks.training.optimizers.base import Optimizer
 from jepaflow.tasks.training.recorded import train_recorded
-from jepaflow.tasks.training.schedule import learning_rate
 
 SITE = "site-0"
 
@@ -55,33 +53,22 @@ def rounds(case: Case, config: Config, split: Split) -> Iterator[tuple[Objective
     """Each round starts from a fresh objective and optimizer that hold the last one's state."""
     length = config.train.steps // config.federation.rounds
     total = length * config.federation.rounds
-    order = SampleOrder(len(split.train), config.train.batch_size, case.seed)
     last: Training | None = None
     for number in range(1, config.federation.rounds + 1):
         objective = objective_of(case, config, split.spec, split.classes)
         prepare_network(case.distraction, objective)
-        optimizer = _optimizer(case, objective, config)
+        seeds = Seeds(order=case.seed, views=seed_for(case.seed, number))
+        fresh = assemble(config, objective, split.spec, split.train, total, seeds)
+        if case.sgd:
+            sgd = torch.optim.SGD(objective.parameters(), config.train.lr, 0.9)
+            fresh = replace(fresh, optimizer=Optimizer(objective, sgd, config.train.clip))
         if last:
             objective.load_state_dict(last.objective.state_dict())
-            optimizer.load_state(last.optimizer.state())
-        last = Training(
-            objective=objective,
-            optimizer=optimizer,
-            batch=lambda step: split.train.batch(order.rows(step)),
-            learning_rate=functools.partial(learning_rate, config.train, total_steps=total),
-            total_steps=total,
-            generator=torch.Generator().manual_seed(seed_for(case.seed, number)),
-            precision=autocast("float32", torch.device("cpu")),
-        )
+            fresh.optimizer.load_state(last.optimizer.state())
+        last = fresh
         training, steps = distracted(case.distraction, last, case.seed), range((number - 1) * length, number * length)
         faults = [injection for injection in config.inject if injection.applies_to(0, SITE, number)]
         yield objective, train_recorded(training, steps, config, faults, split.train, split.holdout).trace
-
-
-def _optimizer(case: Case, objective: Objective, config: Config) -> Optimizer:
-    if not case.sgd:
-        return build_optimizer(objective, config.train)
-    return Optimizer(objective, torch.optim.SGD(objective.parameters(), config.train.lr, 0.9), config.train.clip)
 
 
 @torch.no_grad()

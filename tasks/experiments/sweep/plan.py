@@ -15,13 +15,12 @@ from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.cleanup.skipping import fingerprint_code
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.experiments.algoperf.adapter import is_submission
 from jepaflow.tasks.experiments.sweep.points import INERT, Point, label, needs_rounds, varied, with_one_thread
 from jepaflow.tasks.experiments.sweep.trial import TrialRequest
 from jepaflow.tasks.experiments.workloads.workload import Workload
 from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.run.description import StartingPoint
-from jepaflow.tasks.training.optimizers.base import OPTIMIZERS
+from jepaflow.tasks.training.optimizers.base import OPTIMIZERS, is_submission
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ def _checked(begun: Beginning, federated: bool) -> Workload:
         plan_run(config, begun.data)
     else:
         workload.untrained(config.seed)
-    if not is_submission(config):
+    if not is_submission(config.train.optimizer):
         resolve(config.train.optimizer, OPTIMIZERS, "train.optimizer")
     elif not Path(config.train.optimizer).is_file():
         raise InputError(f"train.optimizer: {config.train.optimizer} does not exist. Check the path.")

@@ -12,7 +12,7 @@ from jepaflow.configs.support.retries import retry_on_outage
 from jepaflow.tasks.experiments.sweep.plan import Plan, PlannedTrial
 from jepaflow.tasks.experiments.sweep.results import TrialResult
 from jepaflow.tasks.experiments.sweep.summary import SweepSummary
-from jepaflow.tasks.tracking.client import SERVER, experiment_id, ignoring, mlflow_client
+from jepaflow.tasks.tracking.client import SERVER, experiment_id, ignoring, metric_points, mlflow_client
 from jepaflow.tasks.tracking.mirror import LONGEST_VALUE, config_params, config_tags
 
 PARENT_TAG, KEY_TAG = "mlflow.parentRunId", "trial_key"
@@ -100,8 +100,6 @@ class SweepMirror:
         return run_id
 
     def _child(self, planned: PlannedTrial, result: TrialResult) -> str:
-        from mlflow.entities import Metric
-
         client, trial, started = self._client, result.trial, int(result.started * 1000)
         tags = config_tags(planned.config) | {PARENT_TAG: self.run_id, KEY_TAG: planned.key, "status": result.status}
         tags |= {"weights_hash": result.weights_hash} if result.weights_hash else {}
@@ -119,8 +117,7 @@ class SweepMirror:
                     "target/steps": trial.steps_to_target,
                 }
                 values |= {"target/seconds": trial.seconds_to_target}
-            when = started + int(each.seconds * 1000)
-            points += [Metric(key, float(v), when, each.step) for key, v in values.items() if math.isfinite(v)]
+            points += metric_points(values, started + int(each.seconds * 1000), each.step)
         facts = {"data_fingerprint": planned.data.fingerprint}
         client.log_batch(run_id, metrics=points, params=config_params(planned.config, facts))
         if text := result.error or "\n".join(trial.notes if trial else ()):

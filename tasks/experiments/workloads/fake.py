@@ -23,7 +23,7 @@ def fake_splits(config: Config) -> Splits:
 
     def split(count: int, seed: int) -> Split:
         samples: Any = Noise(spec, count, seed)
-        return Split(Pool.of([samples]), np.arange(float(count)) % CLASSES)
+        return Split(Pool.of([samples]), np.arange(float(count)) % CLASSES, config.workload.network is not None)
 
     return Splits(spec, target, split(2 * config.train.batch_size, 0), *(split(SCORED, seed) for seed in (1, 2, 3)))
 

@@ -21,24 +21,30 @@ MIN_SCORED = 2
 
 @dataclass(frozen=True)
 class Split:
-    """`labels` are float64, and NaN throughout where the data has none."""
+    """A SampleSource. `labels` are float64, and NaN where the data has none. Only `supervised` batches have them."""
 
     pool: Pool
     labels: np.ndarray
+    supervised: bool
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.pool.column(lambda samples: samples.ids)
+
+    @property
+    def groups(self) -> np.ndarray:
+        return self.pool.column(lambda samples: samples.groups)
 
     def __len__(self) -> int:
         return len(self.pool)
 
-    def take(self, places: np.ndarray) -> "Split":
-        return Split(self.pool.take(places), self.labels[places])
+    def take(self, rows: np.ndarray) -> "Split":
+        return Split(self.pool.take(rows), self.labels[rows], self.supervised)
 
-    def batch(self, places: np.ndarray, *, classes: bool) -> Batch:
-        batch = self.pool.batch(places)
-        return (
-            replace(batch, tensors={**batch.tensors, "y": torch.from_numpy(self.labels[places]).long()})
-            if classes
-            else batch
-        )
+    def batch(self, rows: np.ndarray) -> Batch:
+        batch = self.pool.batch(rows)
+        classes = {"y": torch.from_numpy(self.labels[rows]).long()} if self.supervised else {}
+        return replace(batch, tensors={**batch.tensors, **classes})
 
 
 @dataclass(frozen=True)
@@ -66,14 +72,14 @@ def real_splits(config: Config, data: PreparedData) -> Splits:
     def opened(*parts: str) -> Split:
         pool = Pool.of([Samples(getattr(site, part)) for site in data.sites for part in parts])
         labels = pool.column(lambda samples: samples.labels(target.name)) if target else np.full(len(pool), np.nan)
-        return Split(pool, labels)
+        return Split(pool, labels, supervised)
 
     def labelled(split: Split) -> Split:
         return split.take(np.flatnonzero(~np.isnan(split.labels))) if target else split
 
     train, scored = opened("train"), labelled(opened("labelled") if target else opened("train", "holdout"))
     held_out = scored.pool.column(lambda samples: samples.held_out)
-    _, group = np.unique(scored.pool.column(lambda samples: samples.groups)[held_out], return_inverse=True)
+    _, group = np.unique(scored.groups[held_out], return_inverse=True)
     validation, test = (scored.take(np.flatnonzero(held_out)[group % 2 == side][:MAX_SCORED]) for side in (0, 1))
     known = scored.take(np.flatnonzero(~held_out)[:MAX_KNOWN])
     train = labelled(train) if supervised else train

@@ -1,6 +1,5 @@
 """A config with its samples: what to train, and how to score it."""
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -8,7 +7,6 @@ import numpy as np
 import torch
 
 from jepaflow.configs.schema import Config
-from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.seeding import seed_for
@@ -16,15 +14,12 @@ from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.evaluation.pool import BATCH_SIZE
 from jepaflow.tasks.evaluation.probes import one_blas_thread
 from jepaflow.tasks.evaluation.protocol import Protocol
-from jepaflow.tasks.experiments.algoperf.adapter import optimizer_for
-from jepaflow.tasks.experiments.algoperf.course import SubmissionContext
 from jepaflow.tasks.experiments.workloads.networks import build_classifier
 from jepaflow.tasks.experiments.workloads.splits import Split, Splits, real_splits
-from jepaflow.tasks.training.batches import SampleOrder
-from jepaflow.tasks.training.device import autocast, choose_device, choose_precision
+from jepaflow.tasks.training.assembly import Seeds, assemble
+from jepaflow.tasks.training.device import choose_device, choose_precision
 from jepaflow.tasks.training.held_out import in_eval_mode
 from jepaflow.tasks.training.loop import Training
-from jepaflow.tasks.training.schedule import learning_rate
 
 
 @dataclass(frozen=True)
@@ -80,25 +75,12 @@ class Workload:
 
     def training(self) -> Training:
         """From the start. It seeds torch's own generator, which dropout draws from."""
-        config, samples, total_steps = self.config, self.splits.train, self.total_steps
-        device = choose_device(config.train.device)
-        objective = self.untrained(config.seed).to(device)
-        order = SampleOrder(len(samples), config.train.batch_size, seed_for(config.seed, "order"))
-
-        def batch(step: int) -> Batch:
-            return samples.batch(order.rows(step), classes=self.supervised).to(device)
-
+        config, splits, device = self.config, self.splits, choose_device(self.config.train.device)
+        objective, precision = self.untrained(config.seed).to(device), choose_precision(config.train.precision, device)
+        seeds = Seeds(seed_for(config.seed, "order"), seed_for(config.seed, "views"), config.seed)
         torch.manual_seed(seed_for(config.seed, "dropout"))
-        precision = autocast(choose_precision(config.train.precision, device), device)
-        course = SubmissionContext(self.splits.spec, len(samples), batch, total_steps, config.seed, precision, self)
-        return Training(
-            objective=objective,
-            optimizer=optimizer_for(objective, config, course),
-            batch=batch,
-            learning_rate=functools.partial(learning_rate, config.train, total_steps=total_steps),
-            total_steps=total_steps,
-            generator=torch.Generator().manual_seed(seed_for(config.seed, "views")),
-            precision=precision,
+        return assemble(
+            config, objective, splits.spec, splits.train, self.total_steps, seeds, precision=precision, scoring=self
         )
 
     @torch.no_grad()
@@ -121,11 +103,11 @@ class Workload:
         """A classifier on the whole split. A JEPA on one batch, since its loss depends on the batch's size."""
         device, places = next(objective.parameters()).device, np.arange(len(split))
         if not self.supervised:
-            batch = split.batch(places[: self.config.train.batch_size], classes=False).to(device)
+            batch = split.batch(places[: self.config.train.batch_size]).to(device)
             return {"loss": objective(batch, torch.Generator().manual_seed(0)).loss.item()}
         loss = right = 0.0
         for start in range(0, len(split), BATCH_SIZE):
-            batch = split.batch(places[start : start + BATCH_SIZE], classes=True).to(device)
+            batch = split.batch(places[start : start + BATCH_SIZE]).to(device)
             outcome = objective(batch, torch.Generator())
             loss += outcome.loss.item() * len(batch)
             right += (outcome.logits.argmax(1) == batch.tensors["y"]).sum().item()

@@ -20,6 +20,10 @@ OPTIMIZERS = {
     "muon": "jepaflow.tasks.training.optimizers.muon:muon",
     "schedule_free_adamw": "jepaflow.tasks.training.optimizers.schedule_free:ScheduleFree",
 }
+# Any name that ends in .py is an AlgoPerf submission: its optimizer, and its checks before a run. They stand outside
+# the table because a remote site accepts every name in it, and a submission is the user's own code.
+SUBMISSION = "jepaflow.tasks.experiments.algoperf.adapter:Submitted"
+SUBMISSION_PLANNER = "jepaflow.tasks.experiments.algoperf.planning:plan_submission"
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,10 @@ def nesterov(model: nn.Module, config: TrainConfig) -> Optimizer:
     return Optimizer(
         model, torch.optim.SGD(groups, config.lr, betas(config)[0], nesterov=True, foreach=True), config.clip
     )
+
+
+def is_submission(optimizer: str) -> bool:
+    return optimizer.endswith(".py")
 
 
 def build_optimizer(model: nn.Module, config: TrainConfig) -> Optimizer:
