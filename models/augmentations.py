@@ -17,26 +17,26 @@ def image_views(images: Tensor, config: ViewsConfig, generator: Generator, windo
     views = images.repeat(config.count, 1, 1, 1)
     height, width = (min(side, window or side) for side in images.shape[2:])
     shown = torch.tensor([width / images.shape[3], height / images.shape[2]])
-    placement = _placement(len(views), shown, config, generator).to(views.device)
+    affine = _random_affine(len(views), shown, config, generator).to(views.device)
     with torch.autocast(views.device.type, enabled=False):
-        grid = _grid(placement, height, width)
+        grid = _grid(affine, height, width)
         views = functional.grid_sample(views, grid, padding_mode="reflection", align_corners=False)
     return _recolour(views, config, generator).unflatten(0, (config.count, len(images)))
 
 
-def _grid(placement: Tensor, height: int, width: int) -> Tensor:
+def _grid(affine: Tensor, height: int, width: int) -> Tensor:
     """torch's `affine_grid`, as one matrix product in place of one for each image: 20 times faster on a CPU."""
-    down, across = ((2 * torch.arange(side, device=placement.device) + 1) / side - 1 for side in (height, width))
+    down, across = ((2 * torch.arange(side, device=affine.device) + 1) / side - 1 for side in (height, width))
     down, across = torch.meshgrid(down, across, indexing="ij")
     pixels = torch.stack([across, down, torch.ones_like(down)]).flatten(1)
-    return (placement.flatten(0, 1) @ pixels).view(-1, 2, height, width).permute(0, 2, 3, 1)
+    return (affine.flatten(0, 1) @ pixels).view(-1, 2, height, width).permute(0, 2, 3, 1)
 
 
 def _between(limit: float, generator: Generator, *shape: int) -> Tensor:
     return (2 * torch.rand(shape, generator=generator) - 1) * limit
 
 
-def _placement(count: int, shown: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
+def _random_affine(count: int, shown: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
     """[count, 2, 3] maps from a view's coordinates to its image's: crop, flip, rotation and shift in one resampling."""
     sides = torch.ones(count, 2)
     if config.crop:

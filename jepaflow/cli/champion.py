@@ -11,7 +11,7 @@ from jepaflow.tasks.registry.champion import Move, moves
 MAX_SHOWN = 10
 
 
-def succession(name: str, version: int, move: Move | None) -> Result:
+def champion_history(name: str, version: int, move: Move | None) -> Result:
     uri, history = f"models:/{name}/{version}", moves(name)
     headline = f"{printable(uri)} is now the champion." if move else f"{printable(uri)} was the champion already."
     rows = [
@@ -37,7 +37,7 @@ def promote(model: str, /, *, reason: str = "") -> Result:
 
     name, version = find_version(model)
     load_model(f"models:/{name}/{version}")  # a damaged version must not be served
-    return succession(name, version, champion.promote(name, version, reason))
+    return champion_history(name, version, champion.promote(name, version, reason))
 
 
 def rollback(name: str, /, *, reason: str = "") -> Result:
@@ -56,4 +56,4 @@ def rollback(name: str, /, *, reason: str = "") -> Result:
     name = name.removeprefix("models:/").removesuffix(f"@{CHAMPION}")
     require_model(name, name)
     move = roll_back(name, reason)
-    return succession(name, move.version, move)
+    return champion_history(name, move.version, move)

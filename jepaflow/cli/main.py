@@ -27,7 +27,7 @@ COMMANDS = {
     "evaluate": ("jepaflow.cli.evaluate:evaluate", "Measure a registered model on some data."),
     "promote": ("jepaflow.cli.champion:promote", "Make a model version the champion."),
     "rollback": ("jepaflow.cli.champion:rollback", "Give the champion alias back to the version before."),
-    "gc": ("jepaflow.cli.gc:gc", "Remove old runs that nothing needs."),
+    "gc": ("jepaflow.cli.runs:gc", "Remove old runs that nothing needs."),
     "audit": ("jepaflow.cli.audit:audit", "Check what went into a run's weights."),
     "diagnose": ("jepaflow.cli.diagnose:diagnose", "Name what went wrong in a run, or in a watched loop."),
     "drill": ("jepaflow.cli.drill:drill", "Inject faults, and measure how often the diagnosis is right."),

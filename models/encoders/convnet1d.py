@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from jepaflow.configs.model import ModelConfig
 from jepaflow.models.encoders.base import Encoder
 from jepaflow.models.encoders.convnet import NARROWEST_LAYER, map_to_tokens, norm_2d
-from jepaflow.models.encoders.transformer import take
+from jepaflow.models.encoders.vit import take
 from jepaflow.models.inputs import InputSpec
 
 # (kernel, stride). At 125 Hz the first kernel spans a QRS complex, and a token of five layers sees 3 s: several beats.

@@ -11,8 +11,7 @@ from jepaflow.models.augmentations import image_views
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.registry import build_encoder
-from jepaflow.models.encoders.transformer import grid_positions, take, transformer
-from jepaflow.models.encoders.vit import VisionTransformer
+from jepaflow.models.encoders.vit import VisionTransformer, grid_positions, take, transformer
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.masks import BlockMasks
 from jepaflow.models.objectives.base import Objective, Outcome

@@ -10,7 +10,7 @@ from torch.nn import functional
 from jepaflow.configs.schema import Config
 from jepaflow.models.augmentations import retime
 from jepaflow.models.batch import Batch
-from jepaflow.models.encoders.transformer import sinusoids
+from jepaflow.models.encoders.vit import sinusoids
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Outcome
 from jepaflow.models.objectives.cross_jepa import CrossJepa

@@ -9,7 +9,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
-from jepaflow.models.encoders.transformer import grid_positions, take, transformer
+from jepaflow.models.encoders.vit import grid_positions, take, transformer
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.masks import SpanMasks
 from jepaflow.models.objectives.ema import ema_momentum, follow, target_of

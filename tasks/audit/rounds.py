@@ -8,8 +8,8 @@ from jepaflow.configs.support.errors import InputError, IntegrityError
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.audit.objects import Check
 from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.federation.aggregation import combine
 from jepaflow.tasks.federation.attempts import site_request
-from jepaflow.tasks.federation.combine import combine
 from jepaflow.tasks.federation.site import train_locally
 from jepaflow.tasks.federation.update import pack
 from jepaflow.tasks.run.description import Run
@@ -52,7 +52,7 @@ def why_not_replayable(run: Run) -> str | None:
 
 
 def replay(folder: RunFolder, run: Run, history: Sequence[RoundRecord], entry: Entry) -> Check:
-    """Train the site's round that follows `history` honestly, whatever the run rehearsed, and compare the updates."""
+    """Train the site's round that follows `history` without any injected fault, and compare the updates."""
     site, number = run.data.sites[entry.site], len(history)
 
     def found(result: str, detail: str = "") -> Check:
@@ -83,5 +83,5 @@ def replay(folder: RunFolder, run: Run, history: Sequence[RoundRecord], entry: E
         return found("intact")
     detail = "it was accepted, but is not what honest training on the site's data gives"
     if any(injection.applies_to(entry.site, site.name, number) for injection in run.config.inject):
-        return found("noted", f"{detail}; the run rehearsed a fault there")
+        return found("noted", f"{detail}; a fault was injected there")
     return found("altered", detail)

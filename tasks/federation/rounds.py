@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.faults.finding import Finding
+from jepaflow.tasks.federation.aggregation import combine, fitted_to
 from jepaflow.tasks.federation.attempts import quorum, site_request
-from jepaflow.tasks.federation.combine import combine, fitted_to
 from jepaflow.tasks.federation.screening.screen import damage
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.journal import Entry, RoundRecord, Verdict, commit, read_journal, reopen, start_hash

@@ -75,8 +75,8 @@ def promote(name: str, version: int, reason: str) -> Move | None:
 
 def roll_back(name: str, reason: str) -> Move:
     with promotion_lock():
-        reigning = champion_version(name)
-        earlier = (version for version in reversed(succession(moves(name), reigning)) if version != reigning)
+        current = champion_version(name)
+        earlier = (version for version in reversed(past_champions(moves(name), current)) if version != current)
         version = next((version for version in earlier if _exists(name, version)), None)
         if version is None:
             raise InputError(f"{name}: has no earlier champion. Choose one: jepaflow promote models:/{name}/VERSION")
@@ -85,7 +85,7 @@ def roll_back(name: str, reason: str) -> Move:
     return move
 
 
-def succession(history: list[Move], reigning: int | None) -> list[int]:
+def past_champions(history: list[Move], current: int | None) -> list[int]:
     """The champions that no rollback has undone, oldest first, so that a second rollback goes further back.
 
     The alias can also be moved in MLflow's UI, which shows as a move that starts elsewhere than the last one ended.
@@ -101,7 +101,7 @@ def succession(history: list[Move], reigning: int | None) -> list[int]:
         while move.action == "rollback" and line and line[-1] != move.version:
             line.pop()
         reach(move.version)
-    reach(reigning)
+    reach(current)
     return line
 
 

@@ -6,7 +6,7 @@ from torch import Generator, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from jepaflow.models.batch import Batch
-from jepaflow.models.encoders.transformer import Block
+from jepaflow.models.encoders.vit import Block
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.tasks.experiments.algoperf.spec import ParameterType
 

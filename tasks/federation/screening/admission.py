@@ -17,7 +17,7 @@ MAX_BYTES_FACTOR, SPARE_BYTES = 2, 1024
 
 
 @dataclass(frozen=True)
-class Inbox:
+class UpdateReader:
     """Reads updates to these global weights."""
 
     store: Store

@@ -32,7 +32,7 @@ def rms(vector: Tensor) -> float:
     return length(vector) / math.sqrt(len(vector))
 
 
-def reach(run: Run, round_number: int) -> float:
+def summed_learning_rate(run: Run, round_number: int) -> float:
     """The sum of the round's learning rates: about as far as Adam can move a weight in it."""
     steps, total = run.local_steps, run.local_steps * run.config.federation.rounds
     return sum(learning_rate(run.config.train, (round_number - 1) * steps + step, total) for step in range(steps))

@@ -4,22 +4,21 @@ set it."""
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from jepaflow.tasks.federation.screening.direction import WITNESSES, Measures, opposed, support
-from jepaflow.tasks.federation.screening.measures import reach
-from jepaflow.tasks.federation.screening.reputation import Reputation
+from jepaflow.tasks.federation.screening.direction import COSINES, Measures, Reputation, opposed, support
+from jepaflow.tasks.federation.screening.measures import summed_learning_rate
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.journal import RoundRecord, Verdict
 
 # Honest sites with full batches are within 1.4 times each other's size; the rest is room for unlike data.
-LARGEST, SMALLEST = 4.0, 0.1
-FIRST_PACE = 0.3  # a first round moves a weight by 0.2 to 0.8 of its reach; this only breaks ties
+MAX_SIZE, MIN_SIZE = 4.0, 0.1
+FIRST_PACE = 0.3  # a first round moves a weight by 0.2 to 0.8 of its summed learning rates; this breaks ties
 MIN_STRUCTURE = 0.15  # of the typical; noise of 1.3 times a delta's size leaves that much
-TELLING_STRUCTURE = 1.0  # below this, the typical update is itself too like noise to compare with
+MIN_TYPICAL_STRUCTURE = 1.0  # below this, the typical update is itself too like noise to compare with
 # The log spread may fall this much more than is typical: a floor, a part that follows the learning rate, a share of
 # the typical change, and a multiple of the sites' scatter. Honest sites have come 0.05 below it late in a run;
-# collapse goes 0.2 to 2.5 below, and less only in the last rounds, where a site just caught gets a share of the room.
+# collapse goes 0.2 to 2.5 below, and less only in the last rounds, where a site just flagged gets less tolerance.
 SHRINK_FLOOR, SHRINK_AT_PEAK, SHRINK_SHARE, SHRINK_SCATTERS = 0.06, 0.2, 0.25, 6.0
-ROOM_ONCE_CAUGHT = 0.25
+TOLERANCE_ONCE_FLAGGED = 0.25
 CLEAR = 2.0  # times a limit; short of that, a verdict is borderline
 FULL_SITE = 64  # samples; with fewer, regularisers that work on a batch are honestly too weak to hold the spread
 MIN_BATCH_SHARE = 0.5  # of the typical batch; for that reason a far smaller one can honestly point the other way
@@ -33,13 +32,13 @@ def compare_with_peers(
 ) -> dict[int, tuple[dict[str, float], Verdict | None]]:
     """For each site, its measures with their `support`, and the first verdict against it.
 
-    A site that is alone is its own median, so that nothing but a probation can stand against it.
+    A site that is alone is its own median, so that nothing but an earlier flag can stand against it.
     """
-    trusted = [own for site, own in measures.items() if not reputations[site].probation] or list(measures.values())
+    trusted = [own for site, own in measures.items() if not reputations[site].flagged] or list(measures.values())
     paces = _past_paces(history)
     typical = _typical(trusted, paces[-1] if paces else FIRST_PACE)
     peak = run.config.train.lr * run.local_steps
-    shrink = _allowed_shrink(trusted, typical, reach(run, len(history)) / peak if peak else 0.0)
+    shrink = _allowed_shrink(trusted, typical, summed_learning_rate(run, len(history)) / peak if peak else 0.0)
     typical_work = statistics.median(map(run.samples_a_round, measures))
     judged = {}
     for site, found in measures.items():
@@ -69,7 +68,7 @@ def _median(values: Iterable[float], leaning: float) -> float:
 
 
 def _typical(sites: Sequence[Measures], last_pace: float) -> dict[str, float]:
-    leanings = dict.fromkeys([*WITNESSES, "structure", "spread"], float("inf"))
+    leanings = dict.fromkeys([*COSINES, "structure", "spread"], float("inf"))
     leanings |= {"pace": last_pace, "target_size": 0.0, "lean": 0.0, "drift": 0.0, "mismatch": 0.0}
     found = {name: [own[name] for own in sites if name in own] for name in leanings}
     typical = {name: _median(values, leanings[name]) for name, values in found.items() if values}
@@ -98,7 +97,7 @@ def _allowed_shrink(sites: Sequence[Measures], typical: Measures, lr_share: floa
 
 
 def _idle(own: Measures, expected: float) -> Verdict | None:
-    if own["pace"] >= SMALLEST * expected:
+    if own["pace"] >= MIN_SIZE * expected:
         return None
     return Verdict(reason="free_ride", evidence=f"it is {own['pace'] / expected:.1%} of the size of its peers'")
 
@@ -106,14 +105,14 @@ def _idle(own: Measures, expected: float) -> Verdict | None:
 def _oversized(own: Measures, typical: Measures, expected: float) -> Verdict | None:
     sizes = {"it": (own["pace"], expected), "its target's delta": (own["target_size"], typical["target_size"])}
     for what, (size, usual) in sizes.items():
-        if usual > 0 and size > LARGEST * usual:
+        if usual > 0 and size > MAX_SIZE * usual:
             return Verdict(reason="scale", evidence=f"{what} is {size / usual:.3g} times the size of its peers'")
     return None
 
 
 def _noisy(own: Measures, typical: Measures) -> Verdict | None:
     found, usual = own["structure"], typical["structure"]
-    if usual < TELLING_STRUCTURE or found >= MIN_STRUCTURE * usual:
+    if usual < MIN_TYPICAL_STRUCTURE or found >= MIN_STRUCTURE * usual:
         return None
     evidence = f"its matrices' rows are as unlike as random ones: structure {found:.2f}, and its peers' {usual:.2f}"
     return Verdict(reason="noise", evidence=evidence)
@@ -138,14 +137,14 @@ def _collapsing(own: Measures, typical: Measures, allowed: float, reputation: Re
     if "spread" not in own or "spread" not in typical:
         return None
     shrink, last = min(typical["spread"], 0.0) - own["spread"], reputation.last and reputation.last.rejection
-    caught = last and last.reason == "collapse" and not last.borderline
-    if shrink <= allowed * (ROOM_ONCE_CAUGHT if caught else 1.0):
+    flagged = last and last.reason == "collapse" and not last.borderline
+    if shrink <= allowed * (TOLERANCE_ONCE_FLAGGED if flagged else 1.0):
         return None
     evidence = (
         f"it changes the log spread of the reference samples' embeddings by {own['spread']:+.2f}, "
         f"and its peers' by {typical['spread']:+.2f}"
     )
-    return Verdict(reason="collapse", evidence=evidence, borderline=not caught and shrink < CLEAR * allowed)
+    return Verdict(reason="collapse", evidence=evidence, borderline=not flagged and shrink < CLEAR * allowed)
 
 
 def _harmful(own: Measures, typical: Measures) -> Verdict | None:

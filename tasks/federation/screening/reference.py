@@ -63,7 +63,7 @@ class Reference:
         return cls(run, Samples(selection)) if selection and selection.count >= SMALLEST_BATCH else None
 
     @torch.no_grad()
-    def trial(self, weights: Mapping[str, Tensor]) -> ReferenceScore:
+    def score(self, weights: Mapping[str, Tensor]) -> ReferenceScore:
         """One forward pass, on the same batch and views for any weights."""
         self._objective.load_state_dict(weights)
         outcome = self._forward(self._batches[0], "trial")
@@ -71,14 +71,14 @@ class Reference:
         return ReferenceScore(float(outcome.loss), float(mismatch(outcome)), math.log(deviation + TINY))
 
     @torch.enable_grad()
-    def downhill(self, weights: Mapping[str, Tensor], names: Sequence[str], round_number: int) -> Tensor:
+    def descent_direction(self, weights: Mapping[str, Tensor], names: Sequence[str], round_number: int) -> Tensor:
         """The direction in which these weights lower the mismatch fastest, as one vector."""
         self._objective.load_state_dict(weights)
         self._objective.zero_grad()
         for index in range(min(self._backward_passes, len(self._batches))):
             rows = self._batches[(round_number * self._backward_passes + index) % len(self._batches)]
-            if (score := mismatch(self._forward(rows, round_number, index))).requires_grad:
-                score.backward()
+            if (loss := mismatch(self._forward(rows, round_number, index))).requires_grad:
+                loss.backward()
         parameters = map(self._objective.get_parameter, names)
         gradients = (torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in parameters)
         return -torch.cat([gradient.flatten() for gradient in gradients]).cpu()

@@ -6,11 +6,17 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from jepaflow.configs.support.workspace import RunFolder
-from jepaflow.tasks.federation.screening.admission import Inbox, false_claim, impossible_buffers, non_finite, repeat
+from jepaflow.tasks.federation.screening.admission import (
+    UpdateReader,
+    false_claim,
+    impossible_buffers,
+    non_finite,
+    repeat,
+)
+from jepaflow.tasks.federation.screening.direction import reputation_of
+from jepaflow.tasks.federation.screening.measurer import UpdateMeasurer
 from jepaflow.tasks.federation.screening.peers import compare_with_peers
 from jepaflow.tasks.federation.screening.reference import Reference
-from jepaflow.tasks.federation.screening.reputation import reputation_of
-from jepaflow.tasks.federation.screening.survey import Survey
 from jepaflow.tasks.federation.update import Claim
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.journal import Entry, RoundRecord, SiteReply, Verdict
@@ -27,16 +33,16 @@ SPREAD_BURST = math.log(4)  # over the unit scale that targets are meant to have
 def screen(folder: RunFolder, run: Run, history: Sequence[RoundRecord], replies: Sequence[SiteReply]) -> list[Entry]:
     """An entry for each reply, in site order."""
     store, config = Store(str(folder.store)), run.config.federation
-    inbox = Inbox(store, store.get(history[-1].result).tensors, run.untrained().roles(), config)
+    reader = UpdateReader(store, store.get(history[-1].result).tensors, run.untrained().roles(), config)
     replies = sorted(replies, key=lambda reply: reply.site)
     if not config.screening.enabled:
-        return [inbox.receive(reply)[0] for reply in replies]
-    survey = Survey(run, history, inbox) if run.sites_a_round > 1 else None
+        return [reader.receive(reply)[0] for reply in replies]
+    measurer = UpdateMeasurer(run, history, reader) if run.sites_a_round > 1 else None
     reputations = {reply.site: reputation_of(history, reply.site) for reply in replies}
     first_sent = {entry.content: record.round for record in reversed(history) for entry in record.entries}
     entries, measures = {}, {}
     for reply in replies:
-        entry, received = inbox.receive(reply)
+        entry, received = reader.receive(reply)
         if received:
             claim, update = received
             rejection = (
@@ -46,12 +52,12 @@ def screen(folder: RunFolder, run: Run, history: Sequence[RoundRecord], replies:
                 or repeat(entry, update, first_sent)
             )
             entry = entry.model_copy(update={"rejection": rejection})
-            if survey and entry.accepted:
-                measures[reply.site] = survey.measure(reply.site, update, reputations[reply.site])
+            if measurer and entry.accepted:
+                measures[reply.site] = measurer.measure(reply.site, update, reputations[reply.site])
         entries[reply.site] = entry
-    if survey and measures:
+    if measurer and measures:
         for site, found in measures.items():
-            found |= survey.against_peers(site, str(entries[site].reply.update))
+            found |= measurer.against_peers(site, str(entries[site].reply.update))
         for site, (own, rejection) in compare_with_peers(run, history, measures, reputations).items():
             entries[site] = entries[site].model_copy(update={"measures": own, "rejection": rejection})
     return list(entries.values())
@@ -74,7 +80,7 @@ def damage(run: Run, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) 
         return None
     if (verdict := non_finite(after)) or not (reference := Reference.of(run)):
         return verdict
-    old, new = reference.trial(before), reference.trial(after)
+    old, new = reference.score(before), reference.score(after)
     if old.finite and not new.finite:
         return Verdict(reason="nan", evidence="the new weights' outputs on the reference samples are not finite")
     loss_rose, spread = new.loss - old.loss > LOSS_RISE * abs(old.loss), new.spread - old.spread

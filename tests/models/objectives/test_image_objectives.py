@@ -7,9 +7,8 @@ from jepaflow.configs.model import ModelConfig
 from jepaflow.configs.support.errors import InputError
 from jepaflow.models.encoders.registry import build_encoder
 from jepaflow.models.inputs import InputSpec
-from jepaflow.models.objectives.lejepa import lejepa_outcome
+from jepaflow.models.objectives.lejepa import lejepa_outcome, sigreg
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.models.objectives.sigreg import sigreg
 
 
 def spec(side):

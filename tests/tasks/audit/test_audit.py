@@ -98,7 +98,7 @@ def test_an_accepted_update_that_training_does_not_give_fails_its_replay(small_f
     assert altered(federation.folder, replays=True) == {(1, "replay")}
 
 
-def test_rehearsed_faults_are_noted_and_are_not_alterations(small_federation):
+def test_injected_faults_are_noted_and_are_not_alterations(small_federation):
     inject = [
         {"fault": "corrupt_shard", "site": 0},
         {"fault": "corrupt_shard", "site": 1, "strength": 1},

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jepaflow.cli.gc import gc
+from jepaflow.cli.runs import gc
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.files import locked

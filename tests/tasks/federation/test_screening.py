@@ -28,7 +28,7 @@ VARIANCE = "buffer.projector.1.running_var"
 
 
 @pytest.fixture(scope="module")
-def rehearsed(small_federation):
+def faulty(small_federation):
     inject = [
         {"fault": fault, "site": site, "from_round": first, "to_round": last}
         for fault, (site, first, last) in PLOT.items()
@@ -54,16 +54,16 @@ def reasons(entries):
     return [entry.rejection and entry.rejection.reason for entry in entries]
 
 
-def test_each_fault_is_rejected_under_its_own_name_and_the_site_rejoins_once_it_has_mended(rehearsed):
-    plotted = {(n, site): fault for fault, (site, first, last) in PLOT.items() for n in range(first, last + 1)}
-    on_probation = {(3, 0): "sign_flip"}
-    assert rehearsed.rejections == plotted | on_probation
-    assert {record.outcome for record in rehearsed.history} == {"applied"}
+def test_each_fault_is_rejected_under_its_own_name_and_the_site_rejoins_once_it_has_recovered(faulty):
+    injected = {(n, site): fault for fault, (site, first, last) in PLOT.items() for n in range(first, last + 1)}
+    still_flagged = {(3, 0): "sign_flip"}
+    assert faulty.rejections == injected | still_flagged
+    assert {record.outcome for record in faulty.history} == {"applied"}
 
 
-def test_each_rejection_becomes_a_finding_with_its_site_onset_and_a_fix(rehearsed):
-    findings = run_findings(rehearsed.run, rehearsed.history, [])
-    steps = rehearsed.run.local_steps
+def test_each_rejection_becomes_a_finding_with_its_site_onset_and_a_fix(faulty):
+    findings = run_findings(faulty.run, faulty.history, [])
+    steps = faulty.run.local_steps
     assert {(one.cause, one.site, one.step) for one in findings} == {
         (fault, f"site-{site}", (first - 1) * steps) for fault, (site, first, _) in PLOT.items()
     }
@@ -72,11 +72,11 @@ def test_each_rejection_becomes_a_finding_with_its_site_onset_and_a_fix(rehearse
     assert len({finding.fix.text for finding in findings}) == len(PLOT)
 
 
-def test_verdicts_follow_from_the_journal_and_not_from_inject_metrics_or_arrival_order(rehearsed):
-    config = rehearsed.run.config.model_copy(update={"inject": (Injection(fault="scale"),)})
-    *before, last = read_journal(rehearsed.folder)
+def test_verdicts_follow_from_the_journal_and_not_from_inject_metrics_or_arrival_order(faulty):
+    config = faulty.run.config.model_copy(update={"inject": (Injection(fault="scale"),)})
+    *before, last = read_journal(faulty.folder)
     replies = [entry.reply.model_copy(update={"metrics": {}}) for entry in reversed(last.entries)]
-    again = screen(rehearsed.folder, rehearsed.run.model_copy(update={"config": config}), before, replies)
+    again = screen(faulty.folder, faulty.run.model_copy(update={"config": config}), before, replies)
     assert [(e.rejection, e.measures) for e in again] == [(e.rejection, e.measures) for e in last.entries]
 
 

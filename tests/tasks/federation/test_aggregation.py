@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from jepaflow.configs.federation import FederationConfig
-from jepaflow.tasks.federation.server_optimizers import SERVER_OPTIMIZERS, server_step
+from jepaflow.tasks.federation.aggregation import SERVER_OPTIMIZERS, server_step
 from jepaflow.tasks.sharding.tensors import weights_hash
 
 

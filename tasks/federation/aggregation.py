@@ -1,15 +1,21 @@
-"""How a round's aggregate moves the global weights. The delta Δ is a step, so −Δ plays the part of a gradient.
+"""From a round's accepted updates to the next global weights. The audit recomputes a round with this.
 
-Only correctly rounded operations are used, one at a time, so the bits do not depend on the thread count.
+The mean delta Δ is a step, so for a server optimizer −Δ plays the part of a gradient. Only correctly rounded
+operations are used, one at a time, so the bits do not depend on the thread count.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from jepaflow.configs.federation import FederationConfig
+from jepaflow.models.objectives.base import Role, names_with_role
+from jepaflow.tasks.federation.aggregators.registry import aggregate
+from jepaflow.tasks.federation.update import unpack
+from jepaflow.tasks.run.journal import Entry
+from jepaflow.tasks.sharding.store import Store
 
 Tensors = Mapping[str, Tensor]
 Direction = tuple[dict[str, Tensor], dict[str, Tensor]]  # the step at a learning rate of 1, and the new state
@@ -65,3 +71,34 @@ def server_step(
     wide = {name: step.detach().to(torch.promote_types(step.dtype, torch.float32)) for name, step in delta.items()}
     direction, after = optimizer(wide, state, config.server_momentum)
     return {name: (old.detach() + lr * direction[name]).to(old.dtype) for name, old in weights.items()}, after
+
+
+def fitted_to(config: FederationConfig, updates: int) -> FederationConfig | None:
+    """The config with `tolerate` lowered to what so many updates allow, or None if the rule cannot work on them."""
+    candidates = (config.model_copy(update={"tolerate": tolerate}) for tolerate in range(config.tolerate, -1, -1))
+    return next((candidate for candidate in candidates if candidate.fewest_updates <= updates), None)
+
+
+def combine(
+    store: Store,
+    entries: Sequence[Entry],
+    weights: Mapping[str, Tensor],
+    server_state: Mapping[str, Tensor],
+    roles: Mapping[str, Role],
+    config: FederationConfig,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The new weights and server state. Updates are read one at a time, in site order, whenever they arrived."""
+    sent = sorted((entry.site, entry.reply.update, entry.samples) for entry in entries if entry.accepted)
+    updates = ((unpack(store.get(str(ref)).tensors, weights, roles, config), samples) for _, ref, samples in sent)
+    buffers = names_with_role(roles, Role.BUFFER)
+    merged = aggregate(
+        ((update.deltas | update.buffers, samples) for update, samples in updates),
+        fitted_to(config, len(sent)) or config,
+        buffers,
+    )
+    trainable = names_with_role(roles, Role.TRAINABLE)
+    stepped, server_state = server_step(
+        {name: weights[name] for name in trainable}, {name: merged[name] for name in trainable}, server_state, config
+    )
+    followed = {name: weights[name] + merged[name] for name in names_with_role(roles, Role.EMA)}
+    return {**weights, **stepped, **followed, **{name: merged[name] for name in buffers}}, dict(server_state)
