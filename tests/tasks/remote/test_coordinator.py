@@ -142,14 +142,14 @@ def answering(study, site, write):
 
 @pytest.mark.parametrize("reason", ["bad_signature", "replayed"])
 def test_a_forged_or_replayed_update_is_left_out_and_reported(study, reason, monkeypatch):
-    letters = []
-    monkeypatch.setattr(server, "sealed", lambda *parts: letters.append(signed(*parts)) or letters[-1])
+    messages = []
+    monkeypatch.setattr(server, "signed", lambda *parts: messages.append(signed(*parts)) or messages[-1])
     with contextlib.ExitStack() as stack:
         stack.enter_context(study.serving("north"))
         with study.serving("south"):
             folder, run, executor = stack.enter_context(study.opened(study.config(CHANGES)))
             sent = study.round(folder, run, executor).entries[1].reply.update
-        (true,) = (letter for letter in letters if sent.encode() in letter)
+        (true,) = (message for message in messages if sent.encode() in message)
 
         def forged(order):
             answer = Response.model_validate_json(true.partition(b"\n")[2])
