@@ -1,11 +1,11 @@
-"""What torchrun tells the processes that it starts."""
+"""The environment that torchrun gives the processes that it starts."""
 
 import os
 from dataclasses import dataclass
 
 from jepaflow.configs.support.errors import InputError
 
-# Set by rank 0 of a run, for its workers. Any other command under torchrun has no ranks waiting for its orders.
+# Set by rank 0 of a run, for its workers. Any other command under torchrun has no ranks waiting for its requests.
 JOINED = "_JEPAFLOW_LEADS_TORCHRUN"
 
 

@@ -1,4 +1,4 @@
-"""What any flow needs around it when it is started from a command or from Python: a Prefect server, and quiet."""
+"""What a flow needs when it is started from a command or from Python: a Prefect server, and quiet logging."""
 
 import contextlib
 import logging
@@ -28,7 +28,7 @@ def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[
         server = None if os.environ.get("PREFECT_API_URL") else stack.enter_context(prefect_server(workspace))
         if server:
             _bypass_proxies()
-        # Prefect reads its home as it is imported; left alone, it would write to the user's.
+        # Prefect reads its home as it is imported; by default it would write to the user's.
         os.environ.setdefault("PREFECT_HOME", str(workspace.prefect))
         with contextlib.nullcontext() if "prefect.flows" in sys.modules else uncollected():
             from prefect import settings

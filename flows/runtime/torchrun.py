@@ -12,11 +12,11 @@ def take_torchrun_role() -> None:
     torchrun = Torchrun.found()
     if not torchrun or Torchrun.joined():
         return
-    from jepaflow.tasks.training.distributed.process_group import TorchrunCrew, TorchrunLink
+    from jepaflow.tasks.training.distributed.process_group import TorchrunGroup, TorchrunLink
     from jepaflow.tasks.training.distributed.ranks import follow
 
     if torchrun.rank:
         follow(TorchrunLink(torchrun))
         sys.exit(0)
     os.environ[JOINED] = "1"
-    atexit.register(TorchrunCrew(torchrun, torchrun.ranks).dismiss)
+    atexit.register(TorchrunGroup(torchrun, torchrun.ranks).send, {})  # an empty request ends the other ranks

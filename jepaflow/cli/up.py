@@ -30,7 +30,7 @@ def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None =
     from jepaflow.flows.runtime.servers.deployments import plan_deployments
     from jepaflow.flows.runtime.servers.mlflow_server import mlflow_address, mlflow_server
     from jepaflow.flows.runtime.servers.prefect_server import prefect_server
-    from jepaflow.flows.runtime.servers.scheduler import scheduler
+    from jepaflow.flows.runtime.servers.scheduler import Scheduler
 
     turn_telemetry_off()
     workspace, deployments, addresses = Workspace.current(), plan_deployments(configs), {}
@@ -46,12 +46,14 @@ def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None =
         named = os.environ.get("PREFECT_API_URL")
         prefect = None if named else stack.enter_context(prefect_server(workspace, prefect_port))
         mlflow = stack.enter_context(mlflow_server(workspace, mlflow_port))
-        runner = stack.enter_context(scheduler(workspace, deployments))
-        addresses = {"mlflow": mlflow.wait(), "prefect": runner.wait()}
+        scheduler = stack.enter_context(contextlib.closing(Scheduler(workspace, deployments)))
+        if mlflow:
+            mlflow.wait()
+        addresses = {"mlflow": mlflow_address(), "prefect": scheduler.wait()}
         print(f"MLflow   {addresses['mlflow']}\nPrefect  {addresses['prefect']}", flush=True)
         lines = [_describe(each) for each in deployments if each.config]
         print(*lines, "Ctrl-C stops them.", sep="\n", file=sys.stderr)
-        parts = {"Prefect's server": prefect, "MLflow's server": mlflow, "the scheduler": runner}
+        parts = {"Prefect's server": prefect, "MLflow's server": mlflow, "the scheduler": scheduler}
         while not (ended := [name for name, part in parts.items() if part and not part.is_alive()]):
             time.sleep(1)
         raise OSError(f"{ended[0]} has stopped. The logs are in {workspace.path}.")

@@ -12,10 +12,10 @@ from jepaflow.tasks.run.journal import SiteReply, SiteRequest
 
 with executor_for(load_config(Path(sys.argv[1]))) as executor:
     for line in sys.stdin:
-        order, began = json.loads(line), time.monotonic()
+        call, began = json.loads(line), time.monotonic()
         try:
-            request = SiteRequest(**order["request"])
-            outcome = {"update": executor.call("train", request, SiteReply, order["deadline"], order["site"]).update}
+            request = SiteRequest(**call["request"])
+            outcome = {"update": executor.call("train", request, SiteReply, call["deadline"], call["site"]).update}
         except SiteFailure as failure:
             outcome = {"reason": failure.reason, "evidence": failure.evidence}
         print("=", json.dumps(outcome | {"seconds": time.monotonic() - began}), flush=True)

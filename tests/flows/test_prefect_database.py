@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-OURS = "from jepaflow.flows.runtime.servers.prefect_database import create_database as make; make(Path(sys.argv[1]))"
+OURS = "from jepaflow.flows.runtime.servers.prefect_server import create_database as make; make(Path(sys.argv[1]))"
 THEIRS = "from prefect.server.database import provide_database_interface as db; asyncio.run(db().create_db())"
 
 
@@ -19,7 +19,7 @@ def contents(path):
 
 
 @pytest.mark.slow
-def test_the_short_cut_makes_the_database_that_prefect_would(tmp_path):
+def test_migrating_in_memory_makes_the_database_that_prefect_would(tmp_path):
     line = [
         sys.executable,
         "-P",

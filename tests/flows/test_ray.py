@@ -1,4 +1,4 @@
-"""Ray as a placement. It only ever runs inside namespaces that these tests make, with no route out."""
+"""The Ray executor. It only ever runs inside namespaces that these tests make, with no route out."""
 
 import contextlib
 import importlib.util
@@ -18,7 +18,7 @@ from sklearn.datasets import load_digits
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import RunFolder
-from jepaflow.flows.runtime.executors.ray_cluster import knock
+from jepaflow.flows.runtime.executors.ray_cluster import check_address
 from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.experiments.sweep.rounds import rounds_of
@@ -129,7 +129,7 @@ def test_two_nodes_with_their_own_data_give_the_weights_of_local_workers(cluster
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_a_missing_node_a_killed_task_and_a_cut_cable_are_site_faults(cluster, tmp_path, eventually):
+def test_a_missing_node_a_killed_task_and_a_lost_network_are_site_faults(cluster, tmp_path, eventually):
     head, north, address = cluster
     sound, hanging = first_requests(tmp_path)
     sites = {
@@ -140,8 +140,8 @@ def test_a_missing_node_a_killed_task_and_a_cut_cable_are_site_faults(cluster, t
         "gpus": {"gpus": 2},
     }
     sites = {name: site | {"source": "digits"} for name, site in sites.items()}
-    placed = saved(tmp_path, TINY, runner={"kind": "ray", "address": address}, **{"federation.sites": sites})
-    coordinator, ask = coordinating(head, placed, sound, ENVIRONMENT)
+    on_ray = saved(tmp_path, TINY, runner={"kind": "ray", "address": address}, **{"federation.sites": sites})
+    coordinator, ask = coordinating(head, on_ray, sound, ENVIRONMENT)
 
     def tasks(host, name):
         with contextlib.suppress(psutil.Error):
@@ -189,4 +189,4 @@ def test_a_cluster_of_its_own_keeps_to_loopback_and_ends_with_a_killed_coordinat
 @pytest.mark.parametrize("address", ["head", "ray://head:10001", "head:port", ":6379", "head:6379/x", "[::1"])
 def test_an_address_must_be_a_host_and_a_port(address):
     with pytest.raises(InputError, match="HOST:PORT"):
-        knock(address)
+        check_address(address)

@@ -1,125 +1,150 @@
-"""Placing the sites' work in local worker processes, which can be killed one by one."""
+"""Running the sites' jobs in local worker processes, which can be killed one by one.
+
+A fork server imports torch once, and forks a worker whenever the coordinator sends it a socket, so replacing a dead
+worker takes milliseconds. When the coordinator's channel closes, the fork server kills its whole process group.
+"""
 
 import contextlib
-import json
+import importlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
+import traceback
+import typing
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
-from jepaflow.flows.runtime.executors.watchdog import POLL_SECONDS, Message, Watchdog
-from jepaflow.tasks.run.executor import Reply
+from jepaflow.configs.support.credentials import without_credentials
+from jepaflow.configs.support.process import Channel, Child, Message, python_command
+from jepaflow.configs.support.retries import reporting_waits
+from jepaflow.flows.runtime.executors.watchdog import POLL_SECONDS, Watchdog
+from jepaflow.flows.runtime.importing import uncollected
+from jepaflow.tasks.run.executor import Reply, SiteFailure
+from jepaflow.tasks.run.jobs import JOBS, job_function
 
 # With OpenMP's default spinning, a site whose threads must share their cores with another job runs ten times slower.
 THREAD_SETTINGS = {"GOMP_SPINCOUNT": "5000", "OPENBLAS_NUM_THREADS": "1"}
 
 
-@dataclass(frozen=True)
-class _Worker:
-    pid: int
-    connection: Connection
-
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGKILL)
-        self.connection.close()
-
-
 class LocalExecutor:
-    """A Placement. Creating it starts the nursery, which loads torch while the caller goes on."""
+    """Creating it starts the fork server, which loads torch while the caller goes on."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._environment = dict(environment or {})
         self._lock = threading.Lock()
-        self._idle: list[_Worker] = []
+        self._idle: list[tuple[int, Channel]] = []  # the workers without a job, each with its process id
         self._watchdog = Watchdog()
-        self._seats = threading.Semaphore(1)
+        self._slots = threading.Semaphore(1)
         self._closed = False
-        self._start_nursery()
+        self._fork_server = self._start_fork_server()
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        self._stop_nursery()
-        for worker in self._idle:
-            worker.connection.close()
+        self._fork_server.close()
+        for _, worker in self._idle:
+            worker.close()
 
     def limit(self, workers: int) -> None:
-        self._seats = threading.Semaphore(workers)
+        self._slots = threading.Semaphore(workers)
 
     def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None, site: str = "") -> Reply:
-        with self._seats, contextlib.closing(self.start(job, request.model_dump_json())) as messages:
+        with self._slots, contextlib.closing(self.start(job, request.model_dump_json())) as messages:
             return self._watchdog.reply(job, messages, reply, deadline)
 
     def start(self, job: str, request: str) -> Generator[Message, None, None]:
-        """What is heard of a job in a worker. Closing this before its last message kills the worker."""
-        return self._messages(self._take(), json.dumps({"job": job, "request": request}).encode())
+        """The messages of a job in a worker. Closing this before its last message kills the worker."""
+        return self._messages(*self._take_worker(), {"job": job, "request": request})
 
-    def _messages(self, worker: _Worker, order: bytes) -> Generator[Message, None, None]:
+    def _messages(self, pid: int, worker: Channel, call: Message) -> Generator[Message, None, None]:
         try:
-            worker.connection.send_bytes(order)
-            while True:
-                message = json.loads(worker.connection.recv_bytes()) if worker.connection.poll(POLL_SECONDS) else {}
-                if message and "alive" not in message:
-                    break
+            worker.send(call)
+            while not (message := worker.recv() if worker.poll(POLL_SECONDS) else {}) or "alive" in message:
                 yield message
         except (EOFError, ConnectionError):
-            worker.connection.close()
+            worker.close()
             message = {"died": "its process died"}
         except BaseException:
-            worker.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            worker.close()
             raise
         else:
-            self._idle.append(worker)
+            self._idle.append((pid, worker))
         yield message
 
-    def _take(self) -> _Worker:
+    def _take_worker(self) -> tuple[int, Channel]:
         with self._lock:
             if self._closed:
                 raise RuntimeError("the run is shutting down")
             while self._idle:
-                worker = self._idle.pop()
-                if not worker.connection.poll():  # an idle worker has nothing to say, unless it died
-                    return worker
-                worker.connection.close()
-            if self._nursery.poll() is not None:
-                self._control.close()
-                self._start_nursery()
+                pid, worker = self._idle.pop()
+                if not worker.poll():  # an idle worker's channel is readable only if it died
+                    return pid, worker
+                worker.close()
+            if not self._fork_server.is_alive():
+                self._fork_server = self._start_fork_server()
             ours, theirs = socket.socketpair()
             with theirs:
-                socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-            connection = Connection(ours.detach())
+                send_handle(self._fork_server.channel, theirs.fileno(), self._fork_server.process.pid)
+            worker = Channel(ours.detach())
             try:
-                return _Worker(json.loads(connection.recv_bytes())["pid"], connection)
+                return worker.recv()["pid"], worker
             except (EOFError, ConnectionError):
                 raise RuntimeError("a site's worker process did not start; its own error is above") from None
 
-    def _start_nursery(self) -> None:
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            # -P keeps the user's folder, with its own models/ and tasks/, off the path.
-            self._nursery = subprocess.Popen(
-                [sys.executable, "-P", "-m", "jepaflow.flows.runtime.executors.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                env=THREAD_SETTINGS | os.environ | self._environment,
-            )
-
-    def _stop_nursery(self) -> None:
-        self._control.close()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._nursery.pid, signal.SIGKILL)
-        self._nursery.wait()
+    def _start_fork_server(self) -> Child:
+        return Child(python_command(f"{__name__}:fork_server"), THREAD_SETTINGS | os.environ | self._environment)
 
 
 def local_executor(config: Config) -> LocalExecutor:
     return LocalExecutor()
+
+
+def _run_jobs(coordinator: Channel) -> None:
+    sending = threading.Lock()
+
+    def send(**message: Any) -> None:
+        with sending:
+            coordinator.send(message)
+
+    send(pid=os.getpid())
+    while True:
+        call = coordinator.recv()
+        job = job_function(call["job"])
+        try:
+            request = typing.get_type_hints(job)["request"].model_validate_json(call["request"])
+            with reporting_waits(lambda lost: send(alive=True, waited=lost)):
+                reply = job(request, lambda: send(alive=True))
+        except SiteFailure as failure:  # one of the job's own processes
+            send(**{"died" if failure.reason == "crash" else "error": without_credentials(failure.evidence)})
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            evidence = f"{type(error).__name__}: {error} ({frame.filename.rsplit('/', 1)[-1]}, line {frame.lineno})"
+            send(error=without_credentials(evidence), errno=getattr(error, "errno", None))
+        else:
+            send(reply=reply.model_dump_json())
+
+
+def fork_server(parent: Channel) -> None:
+    with uncollected():
+        for name in JOBS:
+            job_function(name)
+        importlib.import_module("torch._dynamo")  # torch's optimizers import it when first built, which takes seconds
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            with Channel(recv_handle(parent)) as coordinator:
+                if os.fork() == 0:
+                    try:
+                        parent.close()
+                        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                        _run_jobs(coordinator)
+                    finally:
+                        os._exit(0)
+    os.killpg(0, signal.SIGKILL)

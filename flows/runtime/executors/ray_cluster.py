@@ -22,7 +22,7 @@ CONNECT_SECONDS = 10
 # Only references travel through Ray. By default it would claim a third of the memory.
 OBJECT_STORE_BYTES = 100_000_000
 # Ray's sockets lie 76 characters deeper, and a socket's path may have 103.
-LONGEST_TEMP_PATH = 27
+MAX_TEMP_PATH = 27
 # A cluster started here has a scratch HOME. This variable hands the real one on to the sites' workers.
 USER_HOME = "_JEPAFLOW_USER_HOME"
 # One for the process, since Ray reads it once.
@@ -43,7 +43,7 @@ def ray_cluster(address: str | None) -> Iterator[None]:
         if address:
             _join(address)
         else:
-            parent = None if len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH else "/tmp"
+            parent = None if len(tempfile.gettempdir()) <= MAX_TEMP_PATH else "/tmp"
             scratch = tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True)
             _start(Path(stack.enter_context(scratch)))
         stack.callback(sys.modules["ray"].shutdown)
@@ -54,7 +54,7 @@ def ray_cluster(address: str | None) -> Iterator[None]:
 
 def _join(address: str) -> None:
     if address != "auto":
-        knock(address)
+        check_address(address)
     import ray
 
     try:
@@ -67,13 +67,13 @@ def _join(address: str) -> None:
         ) from None
 
 
-def knock(address: str) -> None:
+def check_address(address: str) -> None:
     """Ray itself tries a dead address for minutes."""
     try:
-        place = urllib.parse.urlsplit(f"//{address}")
-        if not place.hostname or not place.port or place.path:
+        parts = urllib.parse.urlsplit(f"//{address}")
+        if not parts.hostname or not parts.port or parts.path:
             raise ValueError
-        socket.create_connection((place.hostname, place.port), CONNECT_SECONDS).close()
+        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
     except ValueError:
         raise InputError(f"runner.address: {address!r} is not the head's HOST:PORT. Give that, or `auto`.") from None
     except OSError as error:

@@ -8,19 +8,19 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.names import resolve
 from jepaflow.tasks.run.executor import Executor
 
-# Each takes the config and returns a Placement.
+# Each takes the config and returns an Executor.
 RUNNERS = {
     "local": "jepaflow.flows.runtime.executors.local:local_executor",
     "ray": "jepaflow.flows.runtime.executors.ray_executor:RayExecutor",
     "remote": "jepaflow.tasks.remote.coordinator:RemoteExecutor",
 }
 
-_started: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("placement", default=None)
+_started: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("executor", default=None)
 
 
 @contextlib.contextmanager
 def executor_for(config: Config) -> Iterator[Executor]:
-    """The placement that an outer block started early, or else a new one."""
+    """The executor that an outer block started early, or else a new one."""
     if early := _started.get():
         yield early
         return

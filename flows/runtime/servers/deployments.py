@@ -17,20 +17,20 @@ FLOWS = {
     "check": "jepaflow.flows.check:check",
     "drill": "jepaflow.flows.drill:drill",
 }
-BY_HAND = "manual"
+MANUAL = "manual"
 
 
 class Deployment(Value):
     """`config` is a preset or a file, which each run reads afresh."""
 
     flow: str = "pretrain"
-    name: str = BY_HAND
+    name: str = MANUAL
     config: str | None = None
     schedule: ScheduleConfig | None = None
 
 
 def plan_deployments(sources: Sequence[str]) -> list[Deployment]:
-    """Whatever is wrong with a config is raised now, not at two in the morning."""
+    """Errors in a config are raised now, not when its scheduled run starts."""
     planned: dict[str, Deployment] = {}
     for source in sources:
         config = load_config(source)
@@ -42,7 +42,7 @@ def plan_deployments(sources: Sequence[str]) -> list[Deployment]:
         name = re.sub(r"[/%&<>]|\.(?=py$)", "-", config.name)  # what Prefect refuses or drops
         if name in planned:
             raise InputError(f"{source}: {planned[name].config} is called {name!r} too. Give each its own `name`.")
-        place = source if source in PRESETS else os.path.abspath(os.path.expanduser(source))  # noqa: PTH100, PTH111
-        planned[name] = Deployment(name=name, config=place, schedule=config.schedule)
-    by_hand = [Deployment(flow=flow) for flow in FLOWS if flow != "pretrain" or BY_HAND not in planned]
-    return [*planned.values(), *by_hand]
+        location = source if source in PRESETS else os.path.abspath(os.path.expanduser(source))  # noqa: PTH100, PTH111
+        planned[name] = Deployment(name=name, config=location, schedule=config.schedule)
+    manual = [Deployment(flow=flow) for flow in FLOWS if flow != "pretrain" or MANUAL not in planned]
+    return [*planned.values(), *manual]

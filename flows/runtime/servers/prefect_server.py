@@ -1,47 +1,77 @@
-"""One loopback Prefect server for a workspace, shared by whoever uses it and stopped when the last of them leaves.
+"""One loopback Prefect server for a workspace, shared by the processes that use it and stopped after the last.
 
 Users hold a shared file lock, which the kernel frees even after `kill -9`; the server watches that lock.
 """
 
 import contextlib
 import fcntl
+import gc
 import http.client
 import os
 import socket
-import subprocess
-import sys
+import sqlite3
+import threading
 import time
+import traceback
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.files import is_locked, locked, write_atomically
+from jepaflow.configs.support.process import Channel, Child, python_command
 from jepaflow.configs.support.workspace import Workspace
+from jepaflow.flows.runtime.importing import uncollected
 
 LOOPBACK = "127.0.0.1"
 # A first start builds the database, in about 7 s on an idle machine.
 STARTUP_SECONDS = 300
 SHUTDOWN_SECONDS = 30
+SETTINGS = {
+    # A task's states are written in batches, not in a transaction each; shutting down writes the rest.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "100",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_UI_API_URL": "/api",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
+# Time for the last user's events to pass through the server's queues.
+LAST_EVENTS_SECONDS = 0.3
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @dataclass(frozen=True)
 class ServerFiles:
+    """`port`, `log` and three locks: `alive` is the server's, `users` its users', and `turn` guards start and stop."""
+
     home: Path
 
     def __getitem__(self, name: str) -> Path:
         return self.home / f"server.{name}"
 
 
-def listen(port: int, option: str) -> socket.socket:
+def last_port(file: Path, default: int = 0) -> int:
     try:
-        return socket.create_server((LOOPBACK, port))
+        return int(file.read_text())
+    except (FileNotFoundError, ValueError):
+        return default
+
+
+def listen(wanted: int | None, last: int, option: str) -> socket.socket:
+    """Unless a port is `wanted`, reuse the `last` if it is free, which keeps the links between the UIs working."""
+    try:
+        return socket.create_server((LOOPBACK, wanted or last))
     except (OSError, OverflowError) as error:
-        raise InputError(f"port {port} is in use or not allowed ({error}). Choose another with {option}.") from None
+        if not wanted:
+            return socket.create_server((LOOPBACK, 0))
+        raise InputError(f"port {wanted} is in use or not allowed ({error}). Choose another with {option}.") from None
 
 
-def wait_until_healthy(port: int, path: str, log: Path, process: "subprocess.Popen[bytes] | None" = None) -> None:
-    """Without `process`, the port is already bound: a request waits for the server, and a refusal means it died."""
+def wait_until_healthy(port: int, path: str, log: Path, child: Child | None = None) -> None:
+    """Without `child`, the port is already bound: a request waits for the server, and a refusal means it died."""
     give_up = time.monotonic() + STARTUP_SECONDS
     while time.monotonic() < give_up:
         with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port, timeout=STARTUP_SECONDS)) as connection:
@@ -50,7 +80,7 @@ def wait_until_healthy(port: int, path: str, log: Path, process: "subprocess.Pop
                 if connection.getresponse().status == 200:
                     return
             except OSError:
-                if process is None or process.poll() is not None:
+                if not (child and child.is_alive()):
                     break
         time.sleep(0.2)
     raise OSError(f"the server on port {port} did not start. See {log}.")
@@ -75,13 +105,13 @@ class PrefectServer:
 @contextlib.contextmanager
 def prefect_server(workspace: Workspace, port: int | None = None) -> Iterator[PrefectServer]:
     """Join the workspace's server, or start it. Returns at once; `.wait()` before the first request."""
-    files, process = ServerFiles(workspace.prefect), None
+    files, child = ServerFiles(workspace.prefect), None
     try:
-        with contextlib.ExitStack() as membership:
+        with contextlib.ExitStack() as usage:
             with locked(files["turn"]):
-                membership.enter_context(locked(files["users"], shared=True))
+                usage.enter_context(locked(files["users"], shared=True))
                 if not is_locked(files["alive"]):
-                    process = _start(files, port)
+                    child = _start(files, port)
                 server = PrefectServer(int(files["port"].read_text()), files)
             yield server
     finally:
@@ -90,35 +120,80 @@ def prefect_server(workspace: Workspace, port: int | None = None) -> Iterator[Pr
             if time.monotonic() > give_up:
                 break
             time.sleep(0.05)
-        if process and not is_locked(files["alive"]):
-            process.wait()
+        if child and not is_locked(files["alive"]):
+            child.process.wait()
 
 
-def _start(files: ServerFiles, port: int | None) -> "subprocess.Popen[bytes]":
-    try:
-        # The port of last time, where it is free, keeps the links in MLflow alive.
-        listener = listen(port or int(files["port"].read_text()), "--prefect-port")
-    except (FileNotFoundError, ValueError):
-        if port:
-            raise
-        listener = listen(0, "--prefect-port")
+def _start(files: ServerFiles, port: int | None) -> Child:
+    listener = listen(port, last_port(files["port"]), "--prefect-port")
     with listener, files["alive"].open("a") as alive, files["log"].open("w") as log:
-        fcntl.flock(alive, fcntl.LOCK_EX)  # the server inherits this lock, and holds it for life
+        fcntl.flock(alive, fcntl.LOCK_EX)  # the server inherits this lock, and holds it until it exits
         write_atomically(files["port"], str(listener.getsockname()[1]))
         descriptors = [listener.fileno(), alive.fileno()]
-        return subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "jepaflow.flows.runtime.servers.prefect_host",
-                str(files.home),
-                *map(str, descriptors),
-            ],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=descriptors,
-            start_new_session=True,
-            env=os.environ | {"PREFECT_HOME": str(files.home)},
-        )
+        settings = SETTINGS | {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(files.home / "ui")}
+        env = settings | os.environ | {"PREFECT_HOME": str(files.home)}
+        return Child(python_command(f"{__name__}:serve", files.home, *descriptors), env, log, descriptors)
+
+
+def serve(_parent: Channel, home: str, listener: str, alive: str) -> None:
+    """The server's process. It outlives its parent for as long as another process uses it."""
+    files, stopped = ServerFiles(Path(home)), threading.Event()
+    server: Any = None
+
+    def exit_when_unused() -> None:
+        with contextlib.suppress(OSError):  # a workspace that was deleted has no users either
+            while files["port"].exists():
+                with locked(files["turn"]):  # held to the end, so that a new user waits, and then starts a new server
+                    if not is_locked(files["users"], by_readers=True):
+                        if server:
+                            time.sleep(LAST_EVENTS_SECONDS if server.started else 0)
+                            server.should_exit = True
+                            stopped.wait(SHUTDOWN_SECONDS)
+                        os.close(int(alive))
+                        os._exit(0)
+                time.sleep(0.1)
+        os._exit(0)
+
+    watcher = threading.Thread(target=exit_when_unused, daemon=True)
+    watcher.start()
+    with uncollected():
+        import uvicorn
+        from prefect.server.api.server import create_app
+
+        # A log left by a database that was deleted would be replayed into ours; SQLite itself knows to drop it.
+        if not any(files.home.glob("prefect.db*")):
+            try:
+                create_database(files.home / "prefect.db")
+            except Exception:  # only an optimization: the server then migrates in its own way
+                traceback.print_exc()
+        app = create_app()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
+    server.run([socket.socket(fileno=int(listener))])
+    stopped.set()
+    watcher.join(1)
+    os._exit(0)
+
+
+def create_database(path: Path) -> None:
+    """Run Prefect's migrations in memory, where their seven thousand queries take a third of the time."""
+    import sqlalchemy
+    from alembic.operations import Operations
+    from alembic.runtime.migration import MigrationContext
+    from alembic.script import ScriptDirectory
+    from prefect.server.database.alembic_commands import alembic_config
+    from prefect.server.database.orm_models import AioSqliteORMConfiguration, Base
+
+    scripts = ScriptDirectory.from_config(alembic_config())
+    scripts.version_locations = [str(AioSqliteORMConfiguration().versions_dir)]
+    with contextlib.closing(sqlite3.connect(":memory:")) as memory, warnings.catch_warnings(action="ignore"):
+        with sqlalchemy.create_engine("sqlite://", creator=lambda: memory).connect() as connection:
+            options = {"target_metadata": Base.metadata, "transaction_per_migration": True}
+            context = MigrationContext.configure(connection, opts=options)
+            with Operations.context(context):
+                for script in reversed(list(scripts.walk_revisions())):
+                    with context.begin_transaction(_per_migration=True):
+                        script.module.upgrade()
+            context.stamp(scripts, "head")
+            connection.commit()
+        write_atomically(path, memory.serialize())

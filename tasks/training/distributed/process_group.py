@@ -1,158 +1,89 @@
-"""The processes of the ranks above 0, and how rank 0 talks to them: started by it, or by torchrun."""
+"""The processes of the ranks above 0, started by rank 0 or by torchrun, and the messages between them and rank 0.
+
+Rank 0 holds a ProcessGroup, and each other rank a Link.
+"""
 
 import atexit
 import contextlib
 import functools
-import itertools
 import json
 import os
 import queue
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from datetime import timedelta
-from multiprocessing.connection import Connection
-from typing import Any, Protocol
 
 from torch import distributed
 
+from jepaflow.configs.support.process import Channel, Child, Message, python_command
 from jepaflow.configs.support.torchrun import Torchrun
 
-Message = dict[str, Any]
-
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# Under torchrun, a rank waits for its first order while rank 0 prepares the data, however long that takes.
+# Under torchrun, a rank waits for its first request while rank 0 prepares the data, however long that takes.
 FOR_EVER = timedelta(days=365)
+FOLLOW = "jepaflow.tasks.training.distributed.ranks:follow_parent"
 
 
-class ProcessGroup(Protocol):
-    """Rank 0's end."""
-
-    ranks: int
-
-    def summoned(self, order: Message) -> AbstractContextManager[distributed.Store]:
-        """Send every rank the order, and hold open the store in which they find each other."""
-
-    def hear(self, rank: int) -> Message:
-        """Its next message, or an empty one."""
-
-    def disband(self) -> None:
-        """After a round that did not end well."""
-
-
-class Link(Protocol):
-    """Another rank's end."""
-
-    rank: int
-    local: int
-    ranks: int
-
-    def orders(self) -> Iterator[Message]: ...
-
-    def store(self, order: Message) -> distributed.Store: ...
-
-    def say(self, message: Message) -> None: ...
-
-
-_crews: list["Children"] = []
-
-
-def current_crew(ranks: int) -> ProcessGroup:
-    if torchrun := Torchrun.joined():
-        return TorchrunCrew(torchrun, ranks)
-    if not (_crews and _crews[0].ranks == ranks and _crews[0].is_whole()):
-        dismiss_children()
-        _crews.append(Children(ranks))
-    return _crews[0]
-
-
-@atexit.register
-def dismiss_children() -> None:
-    while _crews:
-        _crews.pop().disband()
-
-
-class Children:
-    """A Crew on this machine. Orders go through private sockets, and tensors over loopback."""
+class LocalGroup:
+    """Children of rank 0. Messages go through private sockets, and tensors over loopback."""
 
     def __init__(self, ranks: int) -> None:
-        self.ranks = ranks
-        self._children: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, LOOPBACK)
-        for rank in range(1, ranks):
-            ours, theirs = socket.socketpair()
-            with theirs:
-                line = [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "jepaflow.tasks.training.distributed.follower",
-                    rank,
-                    ranks,
-                    theirs.fileno(),
-                ]
-                child = subprocess.Popen([*map(str, line)], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
-            self._children[rank] = child, Connection(ours.detach())
-
-    def is_whole(self) -> bool:
-        return all(child.poll() is None for child, _ in self._children.values())
+        self.ranks = ranks
+        self.children = {rank: Child(python_command(FOLLOW, rank, ranks), own_group=False) for rank in range(1, ranks)}
 
     @contextlib.contextmanager
-    def summoned(self, order: Message) -> Iterator[distributed.Store]:
+    def rendezvous(self, request: Message) -> Iterator[distributed.Store]:
+        """Send every rank the request, and hold open the store in which they find each other."""
         with tempfile.TemporaryDirectory(prefix="jepaflow-ranks-") as folder:
             path = f"{folder}/store"
-            for _, connection in self._children.values():
-                with contextlib.suppress(ConnectionError):  # `hear` reports it
-                    connection.send_bytes(json.dumps(order | {"store": path}).encode())
+            for child in self.children.values():
+                with contextlib.suppress(ConnectionError):  # `receive` reports it
+                    child.channel.send(request | {"store": path})
             yield distributed.FileStore(path, self.ranks)
 
-    def hear(self, rank: int) -> Message:
-        child, connection = self._children[rank]
+    def receive(self, rank: int) -> Message:
+        """Its next message, or an empty one."""
+        child = self.children[rank]
         try:
-            return json.loads(connection.recv_bytes()) if connection.poll() else {}
+            return child.channel.recv() if child.channel.poll() else {}
         except (EOFError, ConnectionError):
-            code = child.wait()
+            code = child.process.wait()
             return {"died": f"its process died ({signal.strsignal(-code) if code < 0 else f'exit status {code}'})"}
 
-    def disband(self) -> None:
-        for child, connection in self._children.values():
-            child.kill()
-            child.wait()
-            connection.close()
+    def abort(self) -> None:
+        for child in self.children.values():
+            child.close()
 
 
-class ParentLink:
-    """The Link of one of the Children. The process ends with its parent, even from inside a collective."""
+class LocalLink:
+    """The process ends with its parent, even from inside a collective."""
 
-    def __init__(self, rank: int, ranks: int, descriptor: int) -> None:
-        self.rank, self.local, self.ranks = rank, rank, ranks
-        self._connection = Connection(descriptor)
-        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    def __init__(self, parent: Channel, rank: int, ranks: int) -> None:
+        self._parent, self.rank, self.local, self.ranks = parent, rank, rank, ranks
+        self._requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
         try:
             while True:
-                self._orders.put(json.loads(self._connection.recv_bytes()))
+                self._requests.put(self._parent.recv())
         finally:
             os._exit(0)
 
-    def orders(self) -> Iterator[Message]:
-        while True:
-            yield self._orders.get()
+    def receive(self) -> Message:
+        return self._requests.get()
 
-    def store(self, order: Message) -> distributed.Store:
-        return distributed.FileStore(order["store"], self.ranks)
+    def store(self, request: Message) -> distributed.Store:
+        return distributed.FileStore(request["store"], self.ranks)
 
-    def say(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         with contextlib.suppress(ConnectionError):
-            self._connection.send_bytes(json.dumps(message).encode())
+            self._parent.send(message)
 
 
 @functools.cache
@@ -161,55 +92,71 @@ def _torchrun_store(torchrun: Torchrun) -> distributed.Store:
     return distributed.PrefixStore(f"jepaflow/{torchrun.restarts}", store)
 
 
-class TorchrunCrew:
-    """A Crew that torchrun started, and watches. Orders are numbered in its store, so any process can be rank 0."""
+class TorchrunGroup:
+    """Ranks that torchrun started, and watches. Requests are numbered in its store, so any process can be rank 0."""
 
     def __init__(self, torchrun: Torchrun, ranks: int) -> None:
         if ranks != torchrun.ranks:
             raise ValueError(f"this run has {ranks} ranks, and torchrun started {torchrun.ranks}")
         self.ranks, self._store = ranks, _torchrun_store(torchrun)
-        self._number, self._heard = 0, dict.fromkeys(range(1, ranks), 0)
+        self._number, self._received = 0, dict.fromkeys(range(1, ranks), 0)
 
     @contextlib.contextmanager
-    def summoned(self, order: Message) -> Iterator[distributed.Store]:
-        self._post(order)
+    def rendezvous(self, request: Message) -> Iterator[distributed.Store]:
+        self.send(request)
         yield distributed.PrefixStore(f"group/{self._number}", self._store)
 
-    def hear(self, rank: int) -> Message:
-        key = f"said/{self._number}/{rank}/{self._heard[rank]}"
+    def receive(self, rank: int) -> Message:
+        key = f"reply/{self._number}/{rank}/{self._received[rank]}"
         if not self._store.check([key]):
             return {}
-        self._heard[rank] += 1
+        self._received[rank] += 1
         return json.loads(self._store.get(key))
 
-    def disband(self) -> None:
-        """They leave a broken group by themselves."""
+    def abort(self) -> None:
+        """The ranks leave a broken group by themselves."""
 
-    def dismiss(self) -> None:
-        self._post({})
-
-    def _post(self, order: Message) -> None:
-        self._number = self._store.add("orders", 1)
-        self._store.set(f"order/{self._number}", json.dumps(order))
+    def send(self, request: Message) -> None:
+        self._number = self._store.add("requests", 1)
+        self._store.set(f"request/{self._number}", json.dumps(request))
 
 
 class TorchrunLink:
     def __init__(self, torchrun: Torchrun) -> None:
         self.rank, self.local, self.ranks = torchrun.rank, torchrun.local, torchrun.ranks
         self._store = _torchrun_store(torchrun)
-        self._number = self._said = 0
+        self._number = self._sent = 0
 
-    def orders(self) -> Iterator[Message]:
-        for number in itertools.count(1):
-            self._store.wait([f"order/{number}"], FOR_EVER)
-            if not (order := json.loads(self._store.get(f"order/{number}"))):
-                return
-            self._number, self._said = number, 0
-            yield order
+    def receive(self) -> Message:
+        """The next request. An empty one means that rank 0 has ended."""
+        self._number, self._sent = self._number + 1, 0
+        self._store.wait([f"request/{self._number}"], FOR_EVER)
+        return json.loads(self._store.get(f"request/{self._number}"))
 
-    def store(self, order: Message) -> distributed.Store:
+    def store(self, request: Message) -> distributed.Store:
         return distributed.PrefixStore(f"group/{self._number}", self._store)
 
-    def say(self, message: Message) -> None:
-        self._store.set(f"said/{self._number}/{self.rank}/{self._said}", json.dumps(message))
-        self._said += 1
+    def send(self, message: Message) -> None:
+        self._store.set(f"reply/{self._number}/{self.rank}/{self._sent}", json.dumps(message))
+        self._sent += 1
+
+
+ProcessGroup = LocalGroup | TorchrunGroup
+Link = LocalLink | TorchrunLink
+
+_local: list[LocalGroup] = []
+
+
+def process_group(ranks: int) -> ProcessGroup:
+    if torchrun := Torchrun.joined():
+        return TorchrunGroup(torchrun, ranks)
+    if not (_local and _local[0].ranks == ranks and all(map(Child.is_alive, _local[0].children.values()))):
+        stop_local_ranks()
+        _local.append(LocalGroup(ranks))
+    return _local[0]
+
+
+@atexit.register
+def stop_local_ranks() -> None:
+    while _local:
+        _local.pop().abort()

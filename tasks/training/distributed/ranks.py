@@ -1,4 +1,4 @@
-"""Training on several ranks. The process that does the site's work is rank 0, and orders the others.
+"""Training on several ranks. The process that does the site's work is rank 0, and leads the others.
 
 They all run the same steps; the others' results are thrown away. Between rounds they wait, since a start takes seconds.
 """
@@ -14,15 +14,16 @@ from dataclasses import dataclass
 import torch
 from torch import distributed, nn
 
+from jepaflow.configs.support.process import Channel, Message
 from jepaflow.configs.support.retries import patience
 from jepaflow.models.statistics.distributed import RankLost, sharing
 from jepaflow.tasks.training.device import device_here
-from jepaflow.tasks.training.distributed.process_group import Link, Message, ProcessGroup, current_crew
+from jepaflow.tasks.training.distributed.process_group import Link, LocalLink, ProcessGroup, process_group
 
 # Seconds that a rank may take to start and to load a round, beyond an outage of the store.
-LONGEST_START = 600.0
-# Seconds after its own end that rank 0 waits to hear how the others ended.
-LAST_WORDS = 30.0
+START_SECONDS = 600.0
+# Seconds after its own end that rank 0 waits to learn how the others ended.
+FINISH_SECONDS = 30.0
 POLL_SECONDS = 0.01
 
 # torch has one default group to a process.
@@ -39,7 +40,7 @@ class RankFailure(Exception):
 
 @dataclass(frozen=True)
 class RankContext:
-    """A rank's place. `local` is its number on its own machine, and `join` holds the group open."""
+    """`local` is the rank's number on its own machine, and `join` holds the group open."""
 
     local: int = 0
     join: Callable[[torch.device], AbstractContextManager[None]] | None = None
@@ -62,56 +63,60 @@ class RankContext:
             yield
 
 
-def lead(job: str, order: str, ranks: int, heartbeat: Callable[[], None]) -> RankContext:
-    """Rank 0's seat. On its `sharing`, the others call `job`, a "module:function", with `order` and their own seats.
+def lead(job: str, request: str, ranks: int, heartbeat: Callable[[], None]) -> RankContext:
+    """Rank 0's context. On its `sharing`, the others call `job`, a "module:function", with `request` and their own.
 
     The job returns the text of its error, if any. The loss of a rank raises RankFailure here.
     """
 
     @contextlib.contextmanager
     def join(device: torch.device) -> Iterator[None]:
-        with _LEADING, (crew := current_crew(ranks)).summoned({"job": job, "order": order}) as store:
+        with _LEADING, (group := process_group(ranks)).rendezvous({"job": job, "request": request}) as store:
             done = False
             try:
-                heard = _hear(crew, LONGEST_START + patience(), heartbeat, "ready")
-                if not _all_say(heard, "ready"):
-                    raise _failure(heard, "it never became ready")
+                replies = _receive_all(group, START_SECONDS + patience(), heartbeat, "ready")
+                if not _all_have(replies, "ready"):
+                    raise _failure(replies, "it never became ready")
                 _open_group(store, 0, ranks, device)
                 yield
                 # No rank closes its connections until all are through their last exchange.
-                done = _all_say(_hear(crew, LAST_WORDS, heartbeat, "done"), "done")
+                done = _all_have(_receive_all(group, FINISH_SECONDS, heartbeat, "done"), "done")
             except RankLost as lost:
-                raise _failure(_hear(crew, LAST_WORDS, heartbeat, "lost"), str(lost)) from None
+                raise _failure(_receive_all(group, FINISH_SECONDS, heartbeat, "lost"), str(lost)) from None
             finally:
                 if not done:
-                    crew.disband()
+                    group.abort()
                 _close_group()
 
     return RankContext(join=join) if ranks > 1 else RankContext()
 
 
 def follow(link: Link) -> None:
-    """The life of a rank other than 0."""
-    for message in link.orders():
+    """The main loop of a rank other than 0."""
+    while message := link.receive():
         _close_group()
 
         @contextlib.contextmanager
         def join(device: torch.device, message: Message = message) -> Iterator[None]:
-            link.say({"ready": True})
+            link.send({"ready": True})
             _open_group(link.store(message), link.rank, link.ranks, device)
             yield
 
         try:
-            error = pkgutil.resolve_name(message["job"])(message["order"], RankContext(link.local, join))
-            ending: Message = {"error": error} if error else {"done": True}
+            error = pkgutil.resolve_name(message["job"])(message["request"], RankContext(link.local, join))
+            result: Message = {"error": error} if error else {"done": True}
         except RankLost:
-            ending = {"lost": True}
+            result = {"lost": True}
         except Exception as raised:
-            ending = {"error": f"{type(raised).__name__}: {raised}"}
-        link.say(ending)
-        if "done" not in ending:
+            result = {"error": f"{type(raised).__name__}: {raised}"}
+        link.send(result)
+        if "done" not in result:
             _close_group()  # which frees the ranks that wait for this one
     _close_group()
+
+
+def follow_parent(parent: Channel, rank: str, ranks: str) -> None:
+    follow(LocalLink(parent, int(rank), int(ranks)))
 
 
 def _open_group(store: distributed.Store, rank: int, ranks: int, device: torch.device) -> None:
@@ -124,27 +129,29 @@ def _close_group() -> None:
         distributed.destroy_process_group()
 
 
-def _hear(crew: ProcessGroup, seconds: float, heartbeat: Callable[[], None], expected: str) -> dict[int, Message]:
+def _receive_all(
+    group: ProcessGroup, seconds: float, heartbeat: Callable[[], None], expected: str
+) -> dict[int, Message]:
     """Each rank's next message, or an empty one. The first that is not as `expected` ends the wait."""
-    heard: dict[int, Message] = {rank: {} for rank in range(1, crew.ranks)}
+    replies: dict[int, Message] = {rank: {} for rank in range(1, group.ranks)}
     began = beat = time.monotonic()
     while (now := time.monotonic()) < began + seconds:
-        heard = {rank: message or crew.hear(rank) for rank, message in heard.items()}
-        if all(heard.values()) or any(message and expected not in message for message in heard.values()):
+        replies = {rank: message or group.receive(rank) for rank, message in replies.items()}
+        if all(replies.values()) or any(message and expected not in message for message in replies.values()):
             break
         if now > beat + 1:
             beat = now
             heartbeat()
         time.sleep(POLL_SECONDS)
-    return heard
+    return replies
 
 
-def _all_say(heard: dict[int, Message], word: str) -> bool:
-    return all(word in message for message in heard.values())
+def _all_have(replies: dict[int, Message], key: str) -> bool:
+    return all(key in message for message in replies.values())
 
 
-def _failure(heard: dict[int, Message], otherwise: str) -> RankFailure:
-    for rank, message in heard.items():
+def _failure(replies: dict[int, Message], otherwise: str) -> RankFailure:
+    for rank, message in replies.items():
         if cause := message.get("died") or message.get("error"):
             return RankFailure(f"rank {rank}: {cause}", died="died" in message)
     return RankFailure(f"a rank was lost: {otherwise}", died=True)

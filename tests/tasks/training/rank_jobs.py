@@ -41,19 +41,19 @@ def follow_gradients(name, rank_context):
     gradients(name, rank_context)
 
 
-def dropped(order, rank_context):
-    """Two backward passes through dropout. `order` may name a rank that fails between them."""
+def dropped(request, rank_context):
+    """Two backward passes through dropout. `request` may name a rank that fails between them."""
     model = torch.nn.Sequential(torch.nn.Linear(1, 64), torch.nn.Dropout())
     torch.manual_seed(0)
     with rank_context.sharing(model):
         outputs = shared(model, torch.ones(6, 1))
         outputs.sum().backward()
-        if str(rank_context.local) == order:
+        if str(rank_context.local) == request:
             raise MemoryError("no room")
         shared(model, torch.ones(6, 1)).sum().backward()
         draws = shared(torch.clone, torch.rand(()).expand(6))
     return outputs, model[0].bias.grad, draws
 
 
-def follow_dropped(order, rank_context):
-    dropped(order, rank_context)
+def follow_dropped(request, rank_context):
+    dropped(request, rank_context)

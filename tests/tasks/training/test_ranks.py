@@ -37,19 +37,15 @@ def importable_jobs():
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
-    process_group.dismiss_children()
+    process_group.stop_local_ranks()
 
 
 def followers():
-    return [
-        child
-        for child in psutil.Process().children(True)
-        if "jepaflow.tasks.training.distributed.follower" in child.cmdline()
-    ]
+    return [child for child in psutil.Process().children(True) if process_group.FOLLOW in child.cmdline()]
 
 
-def leading(job, order, ranks):
-    return getattr(rank_jobs, job)(order, lead(f"rank_jobs:follow_{job}", order, ranks, lambda: None))
+def leading(job, request, ranks):
+    return getattr(rank_jobs, job)(request, lead(f"rank_jobs:follow_{job}", request, ranks, lambda: None))
 
 
 def gap(ours, theirs):
@@ -125,15 +121,15 @@ def test_a_rank_that_is_killed_is_its_sites_crash_and_the_retry_sends_the_same_u
 def test_a_rank_that_freezes_is_its_sites_hang_and_ends_with_rank_0(small_federation, monkeypatch):
     federation = small_federation({"train.ranks": 2}, sites=1, steps=10_000)
     request = site_request(federation.folder, federation.history, 0)
-    process_group.dismiss_children()
+    process_group.stop_local_ranks()
     with contextlib.closing(LocalExecutor()) as workers:
         with contextlib.closing(workers.start("train", request.model_dump_json())) as messages:
             while not (joined := [rank for rank in followers() if rank.net_connections()]):
                 assert "error" not in next(messages)
             joined[0].suspend()
-            monkeypatch.setattr(watchdog, "FIRST_SILENCE", 1)
-            monkeypatch.setattr(watchdog, "SHORTEST_SILENCE", 1)
-            with pytest.raises(SiteFailure, match="no sign of life"):
+            monkeypatch.setattr(watchdog, "FIRST_TIMEOUT", 1)
+            monkeypatch.setattr(watchdog, "MIN_TIMEOUT", 1)
+            with pytest.raises(SiteFailure, match="no heartbeat"):
                 watchdog.Watchdog().reply("train", messages, SiteReply, None)
         give_up = time.monotonic() + 60
         with contextlib.suppress(psutil.NoSuchProcess):
