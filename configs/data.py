@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
 from jepaflow.configs.section import Section
 
@@ -12,10 +12,23 @@ MAX_CHANNELS = 512
 MAX_WINDOW_SAMPLES = 1_000_000
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not a text encoding. Give one such as utf-8, cp1250 or shift_jis") from None
+    return name
+
+
+# Not written out while unset, since cache keys and fingerprints hash these sections.
+Encoding = Annotated[Annotated[str, AfterValidator(_known_encoding)] | None, Field(exclude_if=lambda name: not name)]
+
+
 class TableConfig(Section):
     path: str = Field(description="A table; with a `*` in its name, one file for each record.")
     id: str | None = Field(None, description="The table's column of file or record names; found if not set.")
     header: tuple[str, ...] | None = Field(None, description="Names for the columns of a table that has no header.")
+    encoding: Encoding = Field(None, description="The text encoding, such as `cp1250`; detected if not set.")
 
 
 class LabelsConfig(TableConfig):
@@ -61,6 +74,7 @@ class SignalsConfig(Section):
     ecg_band: tuple[PositiveFloat, PositiveFloat] | None = Field((0.5, 40.0), description="The ECG's band-pass, Hz.")
     ppg_band: tuple[PositiveFloat, PositiveFloat] | None = Field((0.5, 8.0), description="The PPG's band-pass, Hz.")
     csv_rate: PositiveFloat | None = Field(None, description="The rate of CSV files; by default from their times.")
+    encoding: Encoding = Field(None, description="The text encoding of CSV files; detected if not set.")
 
     @model_validator(mode="after")
     def _fits_the_rate(self) -> Self:

@@ -11,7 +11,7 @@ from jepaflow.configs.schema import Config
 INTRODUCTION = """\
 # Config reference
 
-`make docs` writes this page from the schema. `jepaflow config PRESET_OR_FILE` prints a config with every key filled in.
+`make docs` writes this page from the schema. `jepaflow config PRESET_OR_FILE` prints a config with its defaults.
 
 - `extends` names a preset or another file. Mappings merge key by key; anything else is replaced.
 - Paths are relative to the file that gives them, and to the current folder on the command line.

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from jepaflow.configs.data import SourceConfig
+from jepaflow.configs.data import Encoding, SourceConfig
 from jepaflow.configs.explain import explain
 from jepaflow.configs.federation import PublicKey
 from jepaflow.configs.paths import anchor_paths
@@ -29,6 +29,7 @@ class SiteSignals(Section):
     ecg: str | tuple[str, ...] | None = None
     ppg: str | tuple[str, ...] | None = None
     csv_rate: PositiveFloat | None = None
+    encoding: Encoding = None
 
 
 class SiteSource(SourceConfig):

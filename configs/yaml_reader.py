@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.text import guess_encoding
 
 MAX_BYTES = 4_000_000
 MAX_DEPTH = 20
@@ -15,6 +16,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 200_000
 
 # YAML 1.2's scalars. PyYAML's own follow 1.1, where 1e-3 is text, 010 is 8 and 1:30 is 90.
+# ruamel.yaml follows 1.2, but changes users' text: the site `01` became 1, and the name `2024-01-02` a date.
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -46,10 +48,7 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: a config may have at most {MAX_BYTES:,} bytes. Is this the right file?")
-    try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = content.decode(guess_encoding(content), errors="replace").removeprefix("\ufeff")
     if text.lstrip().startswith(("{", "[")):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which PyYAML refuses
     return parse_yaml(_PASTED_SPACES.sub(lambda found: " " * len(found[0]), text), str(path))

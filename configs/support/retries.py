@@ -67,6 +67,7 @@ def _sign_of_outage(error: BaseException) -> BaseException | None:
     return None
 
 
+# Not tenacity: it would replace only the 5 lines of backoff here, and not the nesting or the count of waiting threads.
 def retry_on_outage(server: str, call: Callable[[], Result], seconds: float | None = None) -> Result:
     """Repeat `call`, which must be safe to repeat, until `server` answers. Raises Outage after `seconds`."""
     thread, give_up, pause = threading.get_ident(), None, FIRST_PAUSE

@@ -1,7 +1,22 @@
-"""Counts and lists, as notes and errors spell them."""
+"""Text: the encoding of bytes, and counts and lists as notes and errors spell them."""
 
+import math
 import re
 from collections.abc import Iterable
+
+from charset_normalizer import from_bytes
+
+WIDE_ENCODINGS = ("utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
+ENCODINGS = ("utf_8", "cp1252", "utf_16", *WIDE_ENCODINGS)
+
+
+def guess_encoding(content: bytes) -> str:
+    """One of ENCODINGS; UTF-8 if none fits."""
+    # Left to choose, the detector misread 135 of 212 short Windows-1252 tables, and 4 of the same in UTF-8.
+    candidates = ["utf_8", "utf_16", *(WIDE_ENCODINGS if b"\0" in content else ["cp1252"])]
+    matches = from_bytes(content, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
+    best = max(matches, key=lambda match: match.encoding == "utf_8" and b"\0" not in content, default=None)
+    return best.encoding if best else "utf_8"
 
 
 def counted(count: int, noun: str) -> str:

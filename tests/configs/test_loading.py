@@ -132,3 +132,16 @@ def test_help_and_config_errors_import_nothing_heavy(tmp_path):
         assert "cyclopts" in imported
         assert not imported & {"torch", "mlflow", "prefect", "numpy"}
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["klingon", "base64", ""])
+def test_an_unknown_encoding_is_refused(name):
+    with pytest.raises(InputError, match=r"data\.signals\.encoding.*not a text encoding"):
+        load_config("ecg-ppg", {"data.signals.encoding": name})
+
+
+def test_an_encoding_is_written_out_only_when_set_so_that_cache_keys_stay():
+    settings = {"data.labels": {"path": "/labels.csv"}}
+    assert "encoding" not in load_config("ecg-ppg", settings).model_dump_json()
+    given = load_config("ecg-ppg", settings | {"data.signals.encoding": "cp1250"})
+    assert given.model_dump()["data"]["signals"]["encoding"] == "cp1250"

@@ -58,6 +58,8 @@ def assemble(
     reused = len(decoding.by_digest) - decoding.fresh
     note = f"Cache: {counted(decoding.fresh, 'file')} decoded, {reused:,} reused ({folder})"
     notes = [*unread_notes(_unread(source, annotations, modality)), *arrival_notes(source.unfinished), note]
+    if guesses := [f"{path.name} as {name}" for path, name in annotations.guessed.items() if name != "utf_8"]:
+        notes.insert(0, f"Encoding: read {listed(guesses)}. If that is wrong, set the table's `encoding`")
     return write_dataset(folder, description, table, found.names, list(packs)), notes
 
 

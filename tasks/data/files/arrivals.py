@@ -13,7 +13,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import counted, listed, printable
 from jepaflow.tasks.data.files.listing import RSYNC_NAME, File, as_text
 from jepaflow.tasks.data.files.parallel import Unreadable, attempt
-from jepaflow.tasks.data.labels.label_files import STORED_LABELS, record_label_files, shared_label_files
+from jepaflow.tasks.data.labels.label_files import STORED_LABELS, named_tables, record_label_files, shared_label_files
 from jepaflow.tasks.data.labels.matching import Names
 from jepaflow.tasks.data.labels.tables import DamagedTable, read_table
 from jepaflow.tasks.data.modality import Modality
@@ -51,7 +51,9 @@ def unfinished_files(
     parts = {path: [path] for path in (*shared, *own)} | {file.path: parts_of(file, modality) for file in files}
     changing = _growing(parts, settle_seconds)
     for path in shared:
-        if path in changing or (is_fresh([path]) and _is_cut_short(path, files, modality)):
+        if path in changing or (
+            is_fresh([path]) and _is_cut_short(path, named_tables(config).get(str(path)), files, modality)
+        ):
             fix = " If it holds no labels or groups, set data.labels." * (config.labels == "auto")
             raise StillArriving(f"{printable(str(path))}: is still being written.{fix}")
     unfinished = {File(path, as_text(path.name)) for path in own if path in changing}
@@ -66,12 +68,12 @@ def unfinished_files(
     return unfinished | {file for file in files if file.path in changing}
 
 
-def _is_cut_short(path: Path, files: list[File], modality: Modality) -> bool:
+def _is_cut_short(path: Path, encoding: str | None, files: list[File], modality: Modality) -> bool:
     if STORED_LABELS.fullmatch(path.name):
         beside = (file.path for file in files if file.path.parent == path.parent)
         return any(isinstance(attempt(partial(modality.own_labels, array)), Unreadable) for array in beside)
     try:
-        read_table(path)
+        read_table(path, encoding=encoding)
     except InputError as error:
         return isinstance(error, DamagedTable)
     return False

@@ -7,14 +7,17 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
+from jepaflow.configs.support.text import guess_encoding
 from jepaflow.tasks.data.images.stacks import open_plain_or_gzipped
 
 HEAD_BYTES = 1 << 16
+MAX_SCANNED_BYTES = 512 << 20
 SEPARATORS = "\t;|,"  # in a tie the comma loses, since it may be a decimal mark
 SPREADSHEET_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
 MISSING = frozenset({"", "na", "n/a", "nan", "null", "-", "--", "?", "—", "–", "<na>", *SPREADSHEET_ERRORS})
@@ -27,39 +30,27 @@ TIME_HEADING = re.compile(r"((elapsed|relative) )?(time|timestamp|datetime|t|sec
 SECONDS_PER = {"ms": 1e-3, "msec": 1e-3, "milliseconds": 1e-3, "us": 1e-6, "μs": 1e-6, "ns": 1e-9, "min": 60, "h": 3600}
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-# Bytes that are not UTF-8 are Windows-1252, wherever in a file they first turn up.
-codecs.register_error("jepaflow-1252", _as_windows_1252)
-
-
-def open_text(path: Path) -> IO[str]:
+def encoding_of(path: Path) -> str:
+    """Guessed from the first block that is not plain ASCII, which may be far down the file."""
     with open_plain_or_gzipped(path) as file:
-        head = file.read(HEAD_BYTES)
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head.count(0) > len(head) / 8:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    errors = "jepaflow-1252" if encoding == "utf-8-sig" else "strict"
-    return io.TextIOWrapper(open_plain_or_gzipped(path), encoding, errors)
+        block = file.read(HEAD_BYTES)
+        if b"\0" not in block:
+            while block and block.isascii() and file.tell() < MAX_SCANNED_BYTES:
+                block = file.read(HEAD_BYTES)
+            block = block.replace(b"\0", b"") + bytes(takewhile(lambda byte: byte > 127, file.read(HEAD_BYTES)))
+    return guess_encoding(block)
 
 
-def check_code_page(path: Path) -> None:
-    """Western text has an accent here and there. Cyrillic, Greek or Asian text has whole words of such bytes."""
-    with open_plain_or_gzipped(path) as file:
-        head = file.read(16 * HEAD_BYTES)
-    wide = b"\0" in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for word in () if wide else re.findall(rb"[\x80-\xff]+(?=[\x00-\x7f])", head):
-        is_utf8 = word.decode(errors="ignore").encode() == word
-        if not is_utf8 and (len(word.replace(b"\xa0", b"")) > 3 or "\ufffd" in word.decode("cp1252", "replace")):
-            raise ValueError("its text is neither Unicode nor Western European, and does not say what it is")
+def open_text(path: Path, encoding: str | None = None, errors: str = "replace") -> IO[str]:
+    name = codecs.lookup(encoding or encoding_of(path)).name
+    return io.TextIOWrapper(open_plain_or_gzipped(path), "utf-8-sig" if name == "utf-8" else name, errors)
+
+
+def check_western(text: str) -> None:
+    """Nearly any bytes decode as Windows-1252. Other scripts then show as long runs of accents, and UTF-8 as pairs."""
+    for run in set(re.findall(r"[^\x00-\x7f]+", text)):
+        if len(run.replace("\xa0", "")) > 3 or run.encode("cp1252").decode(errors="ignore"):
+            raise UnicodeError(f"{run[:20]!r} is not Western European text")
 
 
 def separator_of(head: str) -> str:

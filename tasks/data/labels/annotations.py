@@ -25,12 +25,13 @@ MAX_TABLES_TRIED = 8  # among more than this, none is the obvious one
 
 @dataclass(frozen=True)
 class Annotations:
-    """`tables` are the files that were read for labels or groups."""
+    """`tables` are the files that were read for labels or groups, and `guessed` their detected encodings."""
 
     labels: dict[str, Column]
     groups: Groups
     notes: list[str]
     tables: frozenset[Path]
+    guessed: dict[Path, str]
 
 
 def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotations:
@@ -55,8 +56,10 @@ def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotati
             if config.labels != "auto":
                 raise
             notes.append(f"Labels: not taken from {error}")
-    tables = frozenset((*groups.files, *(table.files if table else ())))
-    return Annotations(labels, groups, [*groups.notes, *(notes or ["Labels: none"])], tables)
+    tables = list(filter(None, (groups.table, table)))
+    files = frozenset(path for each in tables for path in each.files)
+    guessed = {path: encoding for each in tables for path, encoding in each.guessed.items()}
+    return Annotations(labels, groups, [*groups.notes, *(notes or ["Labels: none"])], files, guessed)
 
 
 def _without_a_table(found: Found, config: SourceConfig, modality: Modality) -> tuple[dict[str, Column], list[str]]:

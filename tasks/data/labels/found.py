@@ -43,5 +43,5 @@ class Found:
 
     def table(self, config: TableConfig) -> Table:
         if is_pattern(config.path):
-            return read_tables(config.path, config.header, self.unfinished)
-        return read_table(Path(config.path), config.header, self.index.__contains__)
+            return read_tables(config.path, config.header, self.unfinished, config.encoding)
+        return read_table(Path(config.path), config.header, self.index.__contains__, config.encoding)

@@ -11,7 +11,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import suggestion
 from jepaflow.configs.support.text import counted, listed
 from jepaflow.tasks.data.cache.hashing import key_of
-from jepaflow.tasks.data.files.dialect import MISSING, clean, heading_key, open_text
+from jepaflow.tasks.data.files.dialect import MISSING, clean, encoding_of, heading_key, open_text
 from jepaflow.tasks.data.labels.found import Found
 from jepaflow.tasks.data.labels.matching import Match, match_rows
 from jepaflow.tasks.data.labels.tables import FILE_COLUMN, Table, files_by_name
@@ -28,17 +28,17 @@ class Groups:
     rule: str
     notes: list[str]
     column: str | None = None
-    files: tuple[Path, ...] = ()
+    table: Table | None = None
 
 
 def groups_of(config: str | GroupConfig, found: Found, labels: tuple[Table, Match] | None) -> Groups:
     if isinstance(config, GroupConfig):
-        table = _searched(config.path, config.pattern) if config.pattern else found.table(config)
+        table = _searched(config.path, config.pattern, config.encoding) if config.pattern else found.table(config)
         match = match_rows(table, config.id, found.index, "data.group")
         heading = config.pattern or table.heading(config.column or "", "data.group.column")
         how = f"by {'a pattern' if config.pattern else repr(heading)} in {Path(table.path).name} ({match.note})"
         keys, notes = _keys(_from_rows(table, match, heading, found), found, how)
-        return Groups(keys, GROUP_PREFIX + (config.pattern or heading_key(heading)), notes, files=table.files)
+        return Groups(keys, GROUP_PREFIX + (config.pattern or heading_key(heading)), notes, table=table)
     if labels and (column := labels[0].find(config)):
         keys, notes = _keys(_from_rows(*labels, column, found), found, f"by the labels table's {column!r}")
         return Groups(keys, GROUP_PREFIX + heading_key(column), notes, column)
@@ -73,15 +73,17 @@ def _search_name(pattern: re.Pattern[str], name: str) -> str:
     return own or _search(pattern, name)
 
 
-def _searched(path: str, pattern: str) -> Table:
+def _searched(path: str, pattern: str, encoding: str | None) -> Table:
     files, compiled, cells = files_by_name(path), _compiled(pattern), []
+    used: dict[Path, str] = {}
     for file in files.values():
         try:
-            with open_text(file) as text:
+            used[file] = encoding or encoding_of(file)
+            with open_text(file, used[file]) as text:
                 cells.append(_search(compiled, text.read(MAX_SEARCHED_CHARACTERS)))
         except (OSError, EOFError, UnicodeError) as error:
             raise InputError(f"{file}: cannot be read as text ({error}). Check data.group.path.") from error
-    return Table(path, {FILE_COLUMN: list(files), pattern: cells}, tuple(files.values()))
+    return Table(path, {FILE_COLUMN: list(files), pattern: cells}, tuple(used), guessed={} if encoding else used)
 
 
 def _canonical(group: str) -> str:

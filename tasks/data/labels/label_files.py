@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from jepaflow.configs.data import LABEL_WORDS, GroupConfig, LabelsConfig, SourceConfig
+from jepaflow.configs.data import LABEL_WORDS, LabelsConfig, SourceConfig, TableConfig
 from jepaflow.tasks.data.files.listing import File, suffix_of
 from jepaflow.tasks.data.labels.tables import files_by_name, is_pattern
 
@@ -23,7 +23,7 @@ def labels_of(config: SourceConfig) -> LabelsConfig | None:
 
 def shared_label_files(config: SourceConfig, files: Iterable[File], others: Iterable[File]) -> list[Path]:
     """Those that may be about any sample: the tables that the config names, and what `labels: auto` looks at."""
-    found = [Path(path) for path in _named(config) if not is_pattern(path) and Path(path).is_file()]
+    found = [Path(path) for path in named_tables(config) if not is_pattern(path) and Path(path).is_file()]
     beside = [file.path for file in others]
     if config.labels == "auto":
         beside += [file.path for file in files if LABELS_NAME.search(file.path.name)]  # a recording may be a CSV too
@@ -33,9 +33,10 @@ def shared_label_files(config: SourceConfig, files: Iterable[File], others: Iter
 
 def record_label_files(config: SourceConfig) -> dict[Path, str]:
     """Those that are about one record each, with its name."""
-    patterns = filter(is_pattern, _named(config))
+    patterns = filter(is_pattern, named_tables(config))
     return {path: name for pattern in patterns for name, path in files_by_name(pattern).items()}
 
 
-def _named(config: SourceConfig) -> list[str]:
-    return [table.path for table in (labels_of(config), config.group) if isinstance(table, LabelsConfig | GroupConfig)]
+def named_tables(config: SourceConfig) -> dict[str, str | None]:
+    """The path of each table that the config names, and its encoding if that is given."""
+    return {it.path: it.encoding for it in (labels_of(config), config.group) if isinstance(it, TableConfig)}

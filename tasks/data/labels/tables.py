@@ -6,7 +6,7 @@ import re
 import statistics
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from jepaflow.configs.support.names import suggestion
 from jepaflow.tasks.data.files.dialect import (
     HEAD_BYTES,
     NUMBER,
-    check_code_page,
+    check_western,
     clean,
+    encoding_of,
     heading_key,
     open_text,
     rows_of,
@@ -41,13 +42,14 @@ class DamagedTable(InputError):
 class Table:
     """Columns by heading. Those of a table without a header are `column 1`, `column 2` and so on.
 
-    A workbook has no `separator`.
+    A workbook has no `separator`. `guessed` holds the encoding of each file for which none was given.
     """
 
     path: str
     columns: dict[str, list[str]]
     files: tuple[Path, ...]
     separator: str | None = None
+    guessed: dict[Path, str] = field(default_factory=dict)
 
     def find(self, wanted: str) -> str | None:
         alike = (heading for heading in self.columns if heading_key(heading) == heading_key(wanted))
@@ -61,17 +63,24 @@ class Table:
 
 
 def read_table(
-    path: Path, header: Sequence[str] | None = None, is_name: Callable[[str], bool] = lambda _: False
+    path: Path,
+    header: Sequence[str] | None = None,
+    is_name: Callable[[str], bool] = lambda _: False,
+    encoding: str | None = None,
 ) -> Table:
     """`is_name` tells a sample's name from a heading, and so whether the first row is a header."""
     if not path.is_file():
         raise InputError(f"{path}: no such table.")
     try:
-        separator, raw = _rows(path)
+        separator, used, raw = _rows(path, encoding)
         rows = [(line, cells) for line, row in raw if any(cells := [clean(cell) for cell in row])]
     except InputError:
         raise
-    except Exception as error:  # openpyxl, zipfile, gzip and codecs each have their own
+    except UnicodeError as error:
+        problem = f"not {encoding}" if encoding else "neither Unicode nor Western European, or a mixture of the two"
+        fix = "Save it as UTF-8, or set `encoding` beside its `path` in data.labels or data.group"
+        raise DamagedTable(f"{path}: its text is {problem}. {fix}.") from error
+    except Exception as error:  # openpyxl, zipfile and gzip each have their own
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise DamagedTable(f"{path}: not a readable table ({reason}). Save it as CSV in UTF-8, or .xlsx.") from error
     if not rows:
@@ -85,7 +94,9 @@ def read_table(
     is_data = _names_a_sample(first, is_name) or all(NUMBER.fullmatch(cell) for cell in first if cell)
     if not repeats_header and (header is not None or is_data):
         first, body = list(header or (f"column {place + 1}" for place in range(len(first)))), rows[start:]
-    return Table(str(path), _columns(path, first, body), (path,), separator)
+    return Table(
+        str(path), _columns(path, first, body), (path,), separator, {path: used} if used and not encoding else {}
+    )
 
 
 def is_pattern(path: str) -> bool:
@@ -104,31 +115,35 @@ def files_by_name(pattern: str, without: Collection[Path] = ()) -> dict[str, Pat
     return files
 
 
-def read_tables(pattern: str, header: Sequence[str] | None, without: Collection[Path] = ()) -> Table:
+def read_tables(pattern: str, header: Sequence[str] | None, without: Collection[Path], encoding: str | None) -> Table:
     """One file a record, as one table whose FILE_COLUMN holds the record's name."""
     files = files_by_name(pattern, without)
     columns: dict[str, list[str]] = {FILE_COLUMN: []}
     headings: dict[str, str] = {}
+    guessed: dict[Path, str] = {}
     for name, path in files.items():
-        before, table = len(columns[FILE_COLUMN]), read_table(path, header)
+        before, table = len(columns[FILE_COLUMN]), read_table(path, header, encoding=encoding)
+        guessed |= table.guessed
         for heading, cells in table.columns.items():
             column = columns.setdefault(headings.setdefault(heading_key(heading), heading), [])
             column += [""] * (before - len(column)) + cells
         columns[FILE_COLUMN] += [name] * (max(map(len, columns.values())) - before)
     count = len(columns[FILE_COLUMN])
     padded = {heading: cells + [""] * (count - len(cells)) for heading, cells in columns.items()}
-    return Table(pattern, padded, tuple(files.values()), table.separator)
+    return Table(pattern, padded, tuple(files.values()), table.separator, guessed)
 
 
-def _rows(path: Path) -> tuple[str | None, Iterator[tuple[int, Sequence[str]]]]:
+def _rows(path: Path, given: str | None) -> tuple[str | None, str | None, Iterator[tuple[int, Sequence[str]]]]:
+    """The separator, the encoding and the numbered rows."""
     with path.open("rb") as file:
         magic = file.read(4)
     if magic == b"\xd0\xcf\x11\xe0":
         raise ValueError("Excel's old .xls format, or a workbook with a password")
     if magic == b"PK\x03\x04":
-        return None, _sheet_rows(path)
-    separator = _checked_separator(path)
-    return separator, _text_rows(path, separator)
+        return None, None, _sheet_rows(path)
+    encoding = given or encoding_of(path)
+    separator = _checked_separator(path, encoding, guessed=not given)
+    return separator, encoding, _text_rows(path, encoding, separator)
 
 
 def _too_large(path: Path) -> InputError:
@@ -138,15 +153,16 @@ def _too_large(path: Path) -> InputError:
     )
 
 
-def _checked_separator(path: Path) -> str:
+def _checked_separator(path: Path, encoding: str, *, guessed: bool) -> str:
     """Counts first, since cells take many times the memory of their text."""
-    with open_text(path) as file:
+    with open_text(path, encoding, "strict") as file:
         text = file.read(HEAD_BYTES)
         if "\0" in text:
             raise ValueError("it is not text")
-        check_code_page(path)
         separator, size, rows, cells = separator_of(text), 0, 0, 0
         while text:
+            if guessed and encoding == "cp1252":
+                check_western(text)
             size, rows, cells = size + len(text), rows + text.count("\n"), cells + text.count(separator)
             if size > MAX_TABLE_BYTES or rows > MAX_ROWS or rows + cells > MAX_CELLS:
                 raise _too_large(path)
@@ -154,8 +170,8 @@ def _checked_separator(path: Path) -> str:
     return separator
 
 
-def _text_rows(path: Path, separator: str) -> Iterator[tuple[int, Sequence[str]]]:
-    with open_text(path) as file:
+def _text_rows(path: Path, encoding: str, separator: str) -> Iterator[tuple[int, Sequence[str]]]:
+    with open_text(path, encoding) as file:
         line = 0
         try:
             for line, row in enumerate(rows_of(file, separator, strict=False), 1):

@@ -11,8 +11,9 @@ from types import ModuleType
 import numpy as np
 
 from jepaflow.configs.data import DataConfig
-from jepaflow.configs.support.text import listed
+from jepaflow.configs.support.text import ENCODINGS, listed
 from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.files.dialect import encoding_of
 from jepaflow.tasks.data.files.listing import File, suffix_of
 from jepaflow.tasks.data.files.parallel import attempt
 from jepaflow.tasks.data.modality import Block, Layout, Unusable
@@ -59,7 +60,8 @@ class Recordings:
         return reader.parts(path) if hasattr(reader, "parts") else [path]
 
     def survey(self, path: Path) -> list[int]:
-        return []
+        """A CSV file's detected encoding, as its place in ENCODINGS."""
+        return [ENCODINGS.index(encoding_of(path))] if _is_text(path) else []
 
     def layout(self, surveys: Sequence[list[int]], spec: InputSpec | None) -> Layout:
         rate, size = self.config.rate, (round(self.config.window * self.config.rate),)
@@ -84,9 +86,7 @@ class Recordings:
         stream = recording.open(places)
         for signal, rate in zip(signals, stream.rates, strict=True):
             if not MIN_RATE <= rate <= MAX_RATE:
-                hint = "; if its times are not seconds, set data.signals.csv_rate" * (
-                    suffix_of(path) in (".csv", ".tsv")
-                )
+                hint = "; if its times are not seconds, set data.signals.csv_rate" * _is_text(path)
                 raise Unusable(
                     f"its {signal.upper()} has {rate:g} samples a second, not {MIN_RATE} to {MAX_RATE:,}{hint}"
                 )
@@ -122,10 +122,16 @@ class Recordings:
         cutting = _cutting(layout)
         bands = [f"{band[0]:g}–{band[1]:g} Hz" if band else "unfiltered" for band in cutting.bands]
         signals = ", ".join(f"{signal.upper()} {band}" for signal, band in zip(cutting.channels, bands, strict=True))
+        guesses = sorted({ENCODINGS[place] for survey in surveys for place in survey} - {"utf_8"})
+        guessed = f". CSV files were read as {listed(guesses)}; if that is wrong, set data.signals.encoding"
         return (
             f"Windows: {cutting.length / cutting.rate:g} s at {cutting.rate:g} Hz, one every {cutting.stride:g} s; "
-            f"{signals}; each standardised"
+            f"{signals}; each standardised{guessed if guesses and not self.config.encoding else ''}"
         )
+
+
+def _is_text(path: Path) -> bool:
+    return READERS.get(suffix_of(path), READERS[".csv"]) == READERS[".csv"]
 
 
 def _reader(path: Path) -> ModuleType:

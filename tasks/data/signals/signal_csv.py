@@ -16,6 +16,7 @@ from jepaflow.tasks.data.files.dialect import (
     MISSING,
     TIME_HEADING,
     clean,
+    encoding_of,
     heading_key,
     numbers,
     open_text,
@@ -38,13 +39,14 @@ class Text:
     """How a file is written. `skip` counts the lines above the samples."""
 
     path: Path
+    encoding: str
     separator: str
     decimal: str
     headings: list[str]
     skip: int
 
     def chunks(self, places: list[int]) -> Iterator[pd.DataFrame]:
-        with open_text(self.path) as file:
+        with open_text(self.path, self.encoding) as file:
             for _ in range(self.skip):
                 file.readline()
             yield from pd.read_csv(
@@ -126,7 +128,8 @@ def read(path: Path, config: SignalsConfig) -> Recording:
 
 
 def _sniff(path: Path, config: SignalsConfig) -> Text:
-    with open_text(path) as file:
+    encoding = config.encoding or encoding_of(path)
+    with open_text(path, encoding) as file:
         head = file.read(HEAD_BYTES)
     if "\0" in head:
         raise ValueError("it is not text")
@@ -152,7 +155,7 @@ def _sniff(path: Path, config: SignalsConfig) -> Text:
     headings = [heading.strip("'# ") for heading in rows[header]]
     if wide := [cells for cells in rows[data:-1] if is_data(cells) and any(cells[len(headings) :])]:
         raise ValueError(f"a row has {len(wide[0])} cells and the header {len(headings)}, so its channels are in doubt")
-    return Text(path, separator, "," if commas else ".", headings, data)
+    return Text(path, encoding, separator, "," if commas else ".", headings, data)
 
 
 def _timing(chunks: Iterator[np.ndarray]) -> tuple[float, float, dict[int, float]]:

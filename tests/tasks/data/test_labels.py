@@ -240,3 +240,12 @@ def test_groups_that_are_mistyped_contradictory_or_missing_are_reported(prepare,
         with pytest.raises(InputError, match=message):
             prepare(root, labels=path, group=group)
     assert any("none is given for 1 image" in note for note in prepare(root, group=r"/(\d+)").notes)
+
+
+def test_a_guessed_encoding_is_shown_and_the_config_overrules_it(prepare, folder, labels, tmp_path):
+    images, path = folder(["a.png", "b.png"]), tmp_path / "table.csv"
+    path.write_text("file,label\na.png,kočka\nb.png,pes\n", "cp1250")
+    assert any("read table.csv as cp1252" in note for note in prepare(images, labels=str(path), holdout=0.01).notes)
+    data = prepare(images, labels={"path": str(path), "encoding": "cp1250"}, holdout=0.01)
+    assert labels(data) == {"a.png": "kočka", "b.png": "pes"}
+    assert not any(note.startswith("Encoding") for note in data.notes)

@@ -169,6 +169,15 @@ def test_a_csv_as_people_save_it_reads_like_the_clean_one(recording, tmp_path, f
     assert_alike(windows(tmp_path / "b.csv"), windows(clean), 0)
 
 
+def test_a_csv_files_encoding_is_shown_when_guessed_and_can_be_given(prepare, recording):
+    path = recording("a.csv")
+    text, wanted = path.read_text(), windows(path)
+    path.write_text(text.replace("II", "II [µV]"), "cp1252")
+    assert "were read as cp1252" in prepare(path, kind="signal", holdout=0.01).notes[0]
+    path.write_text(text.replace("II", "ЭКГ"), "cp1251")
+    assert_alike(windows(path, ecg="ЭКГ", encoding="cp1251"), wanted, 0)
+
+
 @pytest.mark.parametrize("chunk_rows", [1500, 200_000])
 def test_missing_rows_are_a_gap_and_do_not_bend_the_rate(recording, monkeypatch, chunk_rows):
     monkeypatch.setattr(signal_csv, "CHUNK_ROWS", chunk_rows)

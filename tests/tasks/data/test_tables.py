@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jepaflow.configs.support.errors import InputError
-from jepaflow.tasks.data.files.dialect import numbers
+from jepaflow.tasks.data.files.dialect import HEAD_BYTES, numbers
 from jepaflow.tasks.data.labels import tables
 from jepaflow.tasks.data.labels.tables import read_table
 
@@ -35,6 +35,27 @@ FORMS = {
 def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, form):
     (tmp_path / "a.csv").write_bytes(FORMS[form])
     assert read_table(tmp_path / "a.csv").columns == COLUMNS
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16", "utf-16-le", "utf-32"])
+def test_a_short_table_with_one_or_two_accents_is_read_rightly(tmp_path, encoding):
+    for word in ["é", "à", "naïve", "Größe", "São Paulo", "Ærø", "œdème", "µm", "37°C", "m²", "€5", "it’s", "½", "ÉTÉ"]:
+        (tmp_path / "a.csv").write_text(f"id,label\n1,{word}\n", encoding)
+        assert read_table(tmp_path / "a.csv").columns["label"] == [word]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("offset", [HEAD_BYTES - 1, HEAD_BYTES, 2 * HEAD_BYTES - 1])
+def test_the_first_accent_may_be_far_down_and_on_the_edge_of_a_block(tmp_path, encoding, offset):
+    rows = "id,label\n" + f"1,{'a' * 97}\n" * (offset // 100 - 1) + "2,"
+    (tmp_path / "a.csv").write_text(rows.ljust(offset) + "é\n", encoding)
+    assert read_table(tmp_path / "a.csv").columns["label"][-1] == "é"
+
+
+def test_a_given_encoding_is_not_overruled(tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN, "cp1252")
+    with pytest.raises(InputError, match="its text is not utf-8"):
+        read_table(tmp_path / "a.csv", encoding="utf-8")
 
 
 def test_a_workbook_reads_like_the_clean_table_unless_two_sheets_hold_tables(tmp_path):
@@ -63,6 +84,7 @@ def test_a_workbook_reads_like_the_clean_table_unless_two_sheets_hold_tables(tmp
         ("id;label\n1;кошка\n".encode("cp1251"), "neither Unicode nor Western"),
         ("id,label\n1,肺炎\n".encode("gbk"), "neither Unicode nor Western"),
         ("id,label\n1,正常\n".encode("shift_jis"), "neither Unicode nor Western"),
+        ("id,label\n1,café\n".encode() + "2,café\n".encode("cp1252"), "a mixture of the two.*set `encoding`"),
     ],
 )
 def test_a_table_that_cannot_be_trusted_is_refused_with_the_cause(tmp_path, content, message):
