@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.finding import DIVERGED, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import History, listed
 
 MIN_UPDATES = 3
@@ -20,3 +20,6 @@ def batchnorm_eval_mode(history: History) -> Iterator[Finding]:
             evidence=f"{listed(names)} took {updates} updates in eval mode, with its statistics standing still.",
             fix=Fix(text="Call model.train() after each validation. To freeze it on purpose, freeze its weights too."),
         )
+
+
+EVAL_MODE = Rule(batchnorm_eval_mode, {"batchnorm_eval_mode": DIVERGED | {"lr_too_high"}}, through_updates=True)

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.configs.model import ModelConfig
+from jepaflow.configs.schema import Config
+from jepaflow.tasks.faults.finding import NOT_LEARNING, Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import MIN_STEPS, History
 from jepaflow.tasks.faults.trace import Representation, Snapshot
 
@@ -67,3 +69,17 @@ def dimensional_collapse(history: History) -> Iterator[Finding]:
             f"effective rank of {last.effective_rank:.1f}.",
             fix=Fix(text="Look for a narrow layer that everything passes through, or strengthen the regulariser."),
         )
+
+
+def _remedy(finding: Finding, history: History, config: Config) -> Changes:
+    model, default = config.model, ModelConfig()
+    changes: Changes = {}
+    if "lejepa" in model.objective and model.sigreg_weight < default.sigreg_weight / 5:
+        changes["model.sigreg_weight"] = default.sigreg_weight
+    if "lejepa" in model.objective and min(model.projector) < min(default.projector) / 4:
+        changes["model.projector"] = list(default.projector)
+    return changes
+
+
+COMPLETE = Rule(collapse, {"collapse": NOT_LEARNING | {"dimensional_collapse", "dead_units"}}, _remedy)
+DIMENSIONAL = Rule(dimensional_collapse, {"dimensional_collapse": NOT_LEARNING | {"collapse"}}, _remedy)

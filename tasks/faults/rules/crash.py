@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.finding import Finding, Fix, Rule
 from jepaflow.tasks.faults.history import History
 
 _IN_PLACE = Fix(
@@ -33,3 +33,6 @@ def crash(history: History) -> Iterator[Finding]:
         evidence=f"The step raised {crashed.message.split(' Hint: ')[0].rstrip('.')}.",
         fix=fix,
     )
+
+
+RULE = Rule(crash)

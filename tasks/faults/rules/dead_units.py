@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.finding import COLLAPSED, NOT_LEARNING, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import History
 from jepaflow.tasks.faults.trace import Snapshot
 
@@ -33,3 +33,6 @@ def dead_units(history: History) -> Iterator[Finding]:
             evidence=f"{share:.0%} of the units of {name} fire for no sample, and so get no gradient.",
             fix=Fix(text="Start that layer's biases at zero and standardise its input, or use LeakyReLU."),
         )
+
+
+RULE = Rule(dead_units, {"dead_units": NOT_LEARNING | COLLAPSED | {"never_warms_up"}})

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.configs.schema import Config
+from jepaflow.tasks.faults.finding import COLLAPSED, NOT_LEARNING, Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import MIN_STEPS, History, median
 from jepaflow.tasks.faults.trace import Snapshot
 
@@ -45,3 +46,18 @@ def ema_misconfigured(history: History) -> Iterator[Finding]:
 def suited_momentum(history: History) -> float:
     """I-JEPA's 0.996, or less where the run is too short for the target to get anywhere with that."""
     return round(min(0.996, max(0.99, 1 - 2 / (history.trace.planned_steps or history.length))), 3)
+
+
+def _remedy(finding: Finding, history: History, config: Config) -> Changes:
+    """Nothing, where the config's momentum is sound: then the update is not being made."""
+    model, planned = config.model, history.trace.planned_steps or history.length
+    first, last = (momentum ** max(1.0, (model.ema_steps or 0) / planned) for momentum in model.ema)
+    too_slow = (1 - first) * planned < MIN_TRAVEL or (last == 1 and model.ema_ramp < RESTING_FROM)
+    if not too_slow and 1 - min(first, last) < COPYING:
+        return {}
+    changes: Changes = {"model.ema": [suited_momentum(history), 1.0]}
+    changes |= {"model.ema_ramp": 1.0} if model.ema_ramp < 1 else {}
+    return changes | ({"model.ema_steps": None} if model.ema_steps else {})
+
+
+RULE = Rule(ema_misconfigured, {"ema_misconfigured": NOT_LEARNING | COLLAPSED}, _remedy)

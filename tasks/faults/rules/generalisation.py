@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.configs.schema import Config
+from jepaflow.tasks.faults.finding import Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import STALLED, History, fall, median
 
 MIN_VALIDATIONS = 4
@@ -112,3 +113,18 @@ def data_leakage(history: History) -> Iterator[Finding]:
             evidence=f"{counts}." if real else f"{counts}: too few, or too likely by chance, to flatter a score.",
             fix=Fix(text="Split by subject or source, before any augmentation, and drop the copies."),
         )
+
+
+def _more_data_or_fewer_steps(finding: Finding, history: History, config: Config) -> Changes:
+    if finding.kind == "few_samples":
+        return {}
+    if config.data.subset_frac < 1:
+        return {"data.subset_frac": 1.0}
+    share = ((finding.step or 0) + 1) / (history.trace.planned_steps or history.length)
+    if config.train.epochs:
+        return {"train.epochs": float(f"{share * config.train.epochs:.2g}")}
+    return {"train.steps": max(1, round(share * config.train.steps))}
+
+
+OVERFITTING = Rule(overfitting, remedy=_more_data_or_fewer_steps)
+LEAKAGE = Rule(data_leakage)

@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.configs.model import ModelConfig
+from jepaflow.configs.schema import Config
+from jepaflow.tasks.faults.finding import COLLAPSED, NOT_LEARNING, Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import (
     LARGE_GRADIENT,
     SMALL_GRADIENT,
@@ -72,3 +74,13 @@ def gradient_symptoms(history: History) -> Iterator[Finding]:
                 evidence=f"The gradient norm of {listed(names)} {measure}.",
                 fix=Fix(text="A symptom, not a fault: nothing needs changing for it alone."),
             )
+
+
+def _fewer_layers(finding: Finding, history: History, config: Config) -> Changes:
+    plain = config.model.encoder == "convnet"
+    return {"model.depth": 2} if plain and config.model.depth > ModelConfig().depth else {}
+
+
+_EXPLAINED = NOT_LEARNING | COLLAPSED | {"dead_units", "never_warms_up"}
+VANISHING = Rule(vanishing_gradients, {"vanishing_gradients": _EXPLAINED}, _fewer_layers)
+SYMPTOMS = Rule(gradient_symptoms)

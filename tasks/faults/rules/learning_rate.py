@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.configs.schema import Config
+from jepaflow.configs.training import TrainConfig
+from jepaflow.tasks.faults.finding import DIVERGED, Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall, learning_matrices, median, stride
 from jepaflow.tasks.faults.rules.dead_units import MOSTLY_DEAD, deadest
 from jepaflow.tasks.faults.trace import Snapshot
@@ -173,3 +175,17 @@ def lr_too_low(history: History) -> Iterator[Finding]:
             evidence=f"The rate dropped from {history.rates[place - 1]:.3g} to {history.rates[place]:.3g}; {moves}.",
             fix=Fix(text="Find what sets the rate at that step: a resumed optimizer's state, or a schedule's factor."),
         )
+
+
+def _remedy(finding: Finding, history: History, config: Config) -> Changes:
+    gain = history.trace.lr_gain
+    if finding.kind == "dropped" or not gain > 0:
+        return {}
+    choose = lower_rate if finding.cause == "lr_too_high" else higher_rate
+    return {"train.lr": float(f"{choose(history, gain * config.train.lr) / gain:.2g}") or TrainConfig().lr}
+
+
+TOO_HIGH = Rule(
+    lr_too_high, {"lr_too_high": DIVERGED}, _remedy, through_updates=True, as_symptom={"lr_too_high": "divergence"}
+)
+TOO_LOW = Rule(lr_too_low, remedy=_remedy, as_symptom={"lr_too_low": "stalled_loss"})

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.finding import DIVERGED, NOT_LEARNING, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import MIN_STEPS, History
 
 MIN_STALE = 3
@@ -46,3 +46,7 @@ def missing_step(history: History) -> Iterator[Finding]:
                 fix=Fix(text="Call optimizer.step() after the backward pass."),
             )
             return
+
+
+ZERO_GRAD = Rule(missing_zero_grad, {"missing_zero_grad": DIVERGED | {"lr_too_high"}}, through_updates=True)
+STEP = Rule(missing_step, {"missing_step": NOT_LEARNING | {"never_warms_up", "ema_misconfigured", "large_gradients"}})

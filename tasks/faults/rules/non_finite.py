@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.finding import Finding, Fix, Rule
 from jepaflow.tasks.faults.history import History
 
 # float16 ends at 65,504, and a square of this is still far from float32's end: such outputs overflow no loss.
@@ -50,3 +50,10 @@ def non_finite(history: History) -> Iterator[Finding]:
             evidence=f"{sum(p.non_finite for p in history.trace.points)} steps had no finite loss; later ones did.",
             fix=Fix(text="Nothing, unless it becomes frequent."),
         )
+
+
+RULE = Rule(
+    non_finite,
+    dict.fromkeys(("non_finite_input", "unstable_operation"), {"non_finite", "large_gradients"}),
+    as_symptom=dict.fromkeys(("unstable_operation", "target"), "non_finite_loss"),
+)

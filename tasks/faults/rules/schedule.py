@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.configs.schema import Config
+from jepaflow.configs.training import TrainConfig
+from jepaflow.tasks.faults.finding import DIVERGED, Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall
 from jepaflow.tasks.faults.rules.learning_rate import cliff, never_moved, warming_up
 
@@ -92,3 +94,11 @@ def _grows(history: History) -> Finding | None:
         return None
     evidence = f"The schedule kept raising the rate, from {base:.3g} to {rates[-1]:.3g}."
     return _finding("grows", int(history.steps[np.argmax(rates > base)]), evidence, "Give it a factor under 1.")
+
+
+def _remedy(finding: Finding, history: History, config: Config) -> Changes:
+    return {"train.warmup": TrainConfig().warmup} if finding.kind == "never_warms_up" else {}
+
+
+_EXPLAINS = {"scheduler_misconfigured": {"lr_too_low"}, "grows": DIVERGED | {"lr_too_high"}}
+RULE = Rule(scheduler_misconfigured, _EXPLAINS, _remedy)

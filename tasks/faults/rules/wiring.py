@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from jepaflow.tasks.faults.finding import Finding, Fix
+from jepaflow.tasks.faults.finding import COLLAPSED, NOT_LEARNING, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import History, listed
 from jepaflow.tasks.faults.trace import Layer, Snapshot
 
@@ -72,3 +72,7 @@ def left_out_of_optimizer(history: History) -> Iterator[Finding]:
                 "To freeze some on purpose, set requires_grad to False."
             ),
         )
+
+
+DETACHED = Rule(detached_graph, {"detached_graph": NOT_LEARNING | COLLAPSED | {"ema_misconfigured"}})
+NOT_IN_OPTIMIZER = Rule(left_out_of_optimizer, {"parameters_not_in_optimizer": NOT_LEARNING | {"large_gradients"}})
