@@ -96,7 +96,7 @@ class SourceConfig(Section):
     )
     labels: str | LabelsConfig = Field("auto", description="`auto`, `folders`, `none`, a table or a second folder.")
     group: str | GroupConfig | None = Field(
-        None, description="What must not straddle a split: a column of the labels table, or a pattern on the name."
+        None, description="What stays on one side of the split: a column of the labels table, or a pattern on the name."
     )
 
 

@@ -28,7 +28,9 @@ def at_least(share: float, sites: int) -> int:
 
 
 class ScreeningConfig(Section):
-    enabled: bool = Field(True, description="Judge updates, and undo harmful rounds. Unreadable ones never count.")
+    enabled: bool = Field(
+        True, description="Screen updates, and roll back harmful rounds. Unreadable ones never count."
+    )
     reference_samples: int = Field(256, ge=0, description="Training samples that the coordinator tries updates on.")
 
 

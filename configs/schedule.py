@@ -1,4 +1,4 @@
-"""Config: when a run starts by itself, and who hears how it ended."""
+"""Config: when a run starts by itself, and who is notified of its result."""
 
 import difflib
 import re
@@ -12,13 +12,13 @@ from pydantic import Field, field_validator, model_validator
 from jepaflow.configs.section import Section
 
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-LONGEST_INTERVAL = 366 * UNIT_SECONDS["d"]
+MAX_INTERVAL = 366 * UNIT_SECONDS["d"]
 
 
 class ScheduleConfig(Section):
     cron: str | None = Field(None, description='Minute, hour, day, month and weekday, such as `"0 2 * * *"`.')
     interval: int | None = Field(
-        None, gt=0, le=LONGEST_INTERVAL, description="In place of `cron`: seconds, or such as `30m`, `6h` or `1d`."
+        None, gt=0, le=MAX_INTERVAL, description="In place of `cron`: seconds, or such as `30m`, `6h` or `1d`."
     )
     timezone: str = Field("UTC", description="The zone that `cron` is read in, such as `Europe/Lisbon`.")
 
@@ -58,10 +58,10 @@ class ScheduleConfig(Section):
 
 class NotifyConfig(Section):
     webhook: str | None = Field(
-        None, description="Where a run's ending is posted: `$NAME`, a variable with the URL; or an `http://` URL."
+        None, description="Where a run's result is posted: `$NAME`, a variable with the URL; or an `http://` URL."
     )
     when: tuple[Literal["promoted", "registered", "rejected", "aborted", "failed", "skipped"], ...] = Field(
-        ("rejected", "aborted", "failed"), description="The endings that are posted."
+        ("rejected", "aborted", "failed"), description="The results that are posted."
     )
 
     @field_validator("webhook")

@@ -48,7 +48,7 @@ class Config(Section):
     verification: VerificationConfig = VerificationConfig()
     tracking: TrackingConfig = TrackingConfig()
     registry: RegistryConfig = RegistryConfig()
-    inject: tuple[Injection, ...] = Field((), description="Faults to rehearse.")
+    inject: tuple[Injection, ...] = Field((), description="Faults to inject.")
     schedule: ScheduleConfig | None = Field(None, description="When `jepaflow up` starts this config.")
     notify: NotifyConfig = NotifyConfig()
     runner: RunnerConfig = RunnerConfig()

@@ -24,7 +24,9 @@ class ShardingConfig(Section):
     store: str | None = Field(
         None, description="Where shards are kept, such as `s3://bucket/prefix`; by default in the run's folder."
     )
-    strategy: Literal["layer_wise", "tensor_parallel"] = Field("layer_wise", description="How tensors are dealt out.")
+    strategy: Literal["layer_wise", "tensor_parallel"] = Field(
+        "layer_wise", description="How tensors are assigned to shards."
+    )
     shards: int = Field(4, ge=1, le=MAX_SHARDS, description="Data shards.")
     parity: int = Field(
         1, ge=0, le=MAX_PARITY, description="Parity shards: so many lost or damaged shards are rebuilt."

@@ -38,7 +38,7 @@ class Injection(Section):
     site: int | str | None = Field(None, description="A site's name, or its number from 0; every site if not set.")
     from_round: PositiveInt = Field(1, description="The first round with the fault, counted from 1.")
     to_round: PositiveInt | None = Field(None, description="The last round with the fault.")
-    strength: PositiveFloat | None = Field(None, description="How hard it strikes; each fault has its own default.")
+    strength: PositiveFloat | None = Field(None, description="How severe it is; each fault has its own default.")
 
     def applies_to(self, site_index: int, site_name: str, round_number: int) -> bool:
         in_time = self.from_round <= round_number <= (self.to_round or round_number)

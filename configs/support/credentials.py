@@ -10,7 +10,7 @@ _URL_PASSWORD = re.compile(r"(://[^\s/:]*:)([^\s/]+)(?=@)")
 _QUERY_SECRET = re.compile(r"([?&][\w-]*(?:password|secret|token|signature|credential|key)=)([^\s&'\"]+)", re.I)
 _SECRET_NAME = re.compile(r"PASSWORD|SECRET|(TOKEN|_KEY|_KEY_ID|AUTH_STRING)$", re.I)
 # A shorter value, such as `true` or `postgres`, is likely to be an ordinary word of the text too.
-SHORTEST_SECRET = 10
+MIN_SECRET_LENGTH = 10
 
 
 def key_with_credentials(tree: object, key: str = "") -> str | None:
@@ -39,4 +39,4 @@ def _environment_secrets() -> list[str]:
             found.add(value)
         for _, password in _URL_PASSWORD.findall(value):
             found |= {password, unquote(password)}
-    return sorted((secret for secret in found if len(secret) >= SHORTEST_SECRET), key=len, reverse=True)
+    return sorted((secret for secret in found if len(secret) >= MIN_SECRET_LENGTH), key=len, reverse=True)

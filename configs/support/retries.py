@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 # Longer than a database's failover or a server's reboot.
 DEFAULT_PATIENCE = 900.0
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
+FIRST_PAUSE, MAX_PAUSE = 0.25, 5.0
 TICK = 1.0
 # By name, since the libraries are optional: Python's and requests', botocore's, aiohttp's, urllib3's, SQLAlchemy's.
 NO_ANSWER = {
@@ -29,7 +29,7 @@ BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 # PostgreSQL's classes of error for a broken connection, too many of them, and a shutdown or start.
 BUSY_SQL_STATES = ("08", "53", "57")
 
-# For each thread that is inside `patiently`, whether its server has failed to answer.
+# For each thread that is inside `retry_on_outage`, whether its server has failed to answer.
 _calls: dict[int, bool] = {}
 
 
@@ -92,7 +92,7 @@ def retry_on_outage(server: str, call: Callable[[], Result], seconds: float | No
                 waited = f" for {limit:g} s" if limit else ""
                 raise Outage(f"{without_credentials(server)} did not answer{waited} ({symptom})")
             time.sleep(min(pause, max(0.0, give_up - time.monotonic())))
-            pause = min(2 * pause, LONGEST_PAUSE)
+            pause = min(2 * pause, MAX_PAUSE)
     finally:
         del _calls[thread]
 

@@ -16,7 +16,7 @@ from jepaflow.tasks.data.cache.hashing import digest_of, name_of
 from jepaflow.tasks.run.summary import Summary
 
 INPUTS = "inputs.json"
-# These say when a run starts and who hears of it, not what it makes.
+# These say when a run starts and who is notified, not what it makes.
 IMMATERIAL = {"schedule", "notify"}
 # Absent, damaged, or a later release's.
 UNREADABLE = (FileNotFoundError, IntegrityError, InputError)
@@ -71,7 +71,7 @@ def single_instance(config: Config, workspace: Workspace) -> Iterator[None]:
 
 
 def record_skip(config: Config, why: Exception, workspace: Workspace, began: float) -> Summary:
-    """Its folder holds only the summary, so `last` still means the last run that trained. MLflow hears nothing."""
+    """Its folder holds only the summary, so `last` still means the last run that trained. MLflow gets nothing."""
     folder = workspace.run_folder(uuid.uuid4().hex)
     unmeasured = dict.fromkeys(("passed", "gain", "loss", "cosine_similarity", "embedding_energy", "alignment_score"))
     summary = Summary(
@@ -106,7 +106,7 @@ def skips(workspace: Workspace) -> list[RunFolder]:
 
 
 def last_skips(workspace: Workspace) -> list[RunFolder]:
-    """One for each name: an hourly schedule would crowd out every other run."""
+    """One for each name: an hourly schedule would fill the list with skips."""
     return list({found.name: folder for folder in skips(workspace) if (found := readable_summary(folder))}.values())
 
 

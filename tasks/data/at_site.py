@@ -13,7 +13,7 @@ from jepaflow.configs.section import Value
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.cache.selections import Chosen, read_selection, write_selection
-from jepaflow.tasks.data.files.parallel import beating
+from jepaflow.tasks.data.files.parallel import heartbeats
 from jepaflow.tasks.data.labels.targets import shared_labels
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, SiteData, Target
@@ -45,7 +45,7 @@ class PreparedSite(Value):
 
 
 def prepare_site(request: PrepareRequest, heartbeat: Callable[[], None]) -> PreparedSite:
-    with beating(heartbeat):
+    with heartbeats(heartbeat):
         return described(prepare_alone(request), request)
 
 
@@ -65,7 +65,9 @@ def prepare_alone(request: PrepareRequest) -> PreparedData:
 def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
     (site,) = data.sites
     parts = {part: read_selection(getattr(site, part)) for part in ("train", "holdout", "labelled")}
-    own = tuple(filter(None, (_nameable(target, parts["labelled"], request.fewest) for target in data.targets)))
+    own = tuple(
+        filter(None, (_without_rare_classes(target, parts["labelled"], request.fewest) for target in data.targets))
+    )
     shared = own if request.targets is None else request.targets
     parts = {part: _relabelled(chosen, data.targets, own, shared) for part, chosen in parts.items()}
     parts["labelled"] = parts["labelled"][~np.isnan(parts["labelled"].labels).all(1)]
@@ -82,7 +84,7 @@ def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
     )
 
 
-def _nameable(target: Target, labelled: Chosen, fewest: int) -> Target | None:
+def _without_rare_classes(target: Target, labelled: Chosen, fewest: int) -> Target | None:
     """Without the classes that few samples have, or only one group: such a class may be a patient's name."""
     if fewest == 1:
         return target

@@ -35,7 +35,7 @@ def summary_notes(
         kind = (
             f"{counted(len(target.classes), 'class')}: {listed(target.classes)}" if target.classes else "a measurement"
         )
-        alone = ". One class cannot judge a model" * (len(target.classes) == 1)
+        alone = ". One class cannot evaluate a model" * (len(target.classes) == 1)
         notes.append(f"Label {target.name!r}: on {counted(target.labelled, noun)}; {kind}{alone}")
     return notes + _site_notes(sites, targets, config)
 

@@ -41,7 +41,7 @@ def no_usable_record(paths: Sequence[str], records: Sequence[RecordReport]) -> I
     return InputError("\n".join([heading, *map(printable, lines[:MAX_RECORDS_NAMED]), *rest]))
 
 
-def loss_notes(records: Sequence[RecordReport], unreadable: dict[File, str]) -> list[str]:
+def skipped_notes(records: Sequence[RecordReport], unreadable: dict[File, str]) -> list[str]:
     notes = []
     if records:
         kept, used = sum(record.kept for record in records), sum(record.kept > 0 for record in records)

@@ -10,11 +10,11 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from jepaflow.tasks.faults.finding import Finding, alarms
-from jepaflow.tasks.faults.history import stride
-from jepaflow.tasks.faults.rules.dead_units import deadest
+from jepaflow.tasks.faults.history import update_ratio
+from jepaflow.tasks.faults.rules.dead_units import most_dead_layer
 from jepaflow.tasks.faults.trace import Trace
 
-MAX_NAMED_LAYERS, LONGEST_NAME = 40, 36
+MAX_NAMED_LAYERS, MAX_NAME_LENGTH = 40, 36
 ONSET = "crimson"
 # A log scale overflows beyond these.
 SMALLEST, LARGEST = 1e-30, 1e30
@@ -45,7 +45,7 @@ def gradient_heat_map(trace: Trace, findings: Sequence[Finding]) -> Figure:
     colours = colormaps["viridis"].with_extremes(bad="0.85")
     figure.colorbar(axes.imshow(norms, colours, scale, aspect="auto", interpolation="nearest"))
     rows = range(0, len(names), math.ceil(len(names) / MAX_NAMED_LAYERS))
-    labels = [names[row].removesuffix(".weight")[-LONGEST_NAME:] for row in rows]
+    labels = [names[row].removesuffix(".weight")[-MAX_NAME_LENGTH:] for row in rows]
     axes.set_yticks(rows, labels, fontsize=7, parse_math=False)
     steps = [shot.step for shot in shots]
     columns = range(0, len(steps), math.ceil(len(steps) / 12))
@@ -61,8 +61,8 @@ def onset_curves(trace: Trace, findings: Sequence[Finding]) -> Figure:
     panels: dict[str, Sequence[tuple[int, float | None]]] = {
         "Loss": [(point.step, point.loss) for point in trace.points],
         "Learning rate in force": [(point.step, point.lr) for point in trace.points],
-        "Update ÷ weight, typical layer": list(zip(steps, map(stride, shots), strict=True)),
-        "Dead units, worst layer": [(shot.step, deadest(shot)[1]) for shot in shots],
+        "Update ÷ weight, typical layer": list(zip(steps, map(update_ratio, shots), strict=True)),
+        "Dead units, worst layer": [(shot.step, most_dead_layer(shot)[1]) for shot in shots],
         "Spread of the features": [(step, batch.spread) for step, batch in features],
         "Effective rank": [(step, batch.effective_rank) for step, batch in features],
         "Variance of the targets": [(step, batch.target_variance) for step, batch in features],

@@ -63,7 +63,7 @@ class History:
         end = max(1, int(np.searchsorted(self.steps, step, side="right")))
         return median(self.losses[max(0, end - reach) : end])
 
-    def lasting(self, holds: Callable[[Snapshot], bool | None], fewest: int = 2) -> list[Snapshot]:
+    def lasting(self, holds: Callable[[Snapshot], bool | None], min_count: int = 2) -> list[Snapshot]:
         """The unbroken run of snapshots, up to the last, of which this holds. None passes over a snapshot."""
         run: list[Snapshot] = []
         for snapshot in reversed(self.snapshots):
@@ -72,7 +72,7 @@ class History:
                 break
             if verdict:
                 run.append(snapshot)
-        return run[::-1] if len(run) >= fewest else []
+        return run[::-1] if len(run) >= min_count else []
 
 
 def median(values: Iterable[float | None]) -> float:
@@ -99,8 +99,8 @@ def learning_matrices(snapshot: Snapshot) -> dict[str, Layer]:
     return matrices
 
 
-def stride(snapshot: Snapshot) -> float:
-    """The share of its own size by which the typical weight matrix moved in one step."""
+def update_ratio(snapshot: Snapshot) -> float:
+    """The update-to-weight ratio ‖Δw‖ / ‖w‖ of the median weight matrix, over one step."""
     return (
         median(layer.update_ratio for layer in learning_matrices(snapshot).values()) if snapshot.updates else math.nan
     )

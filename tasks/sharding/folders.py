@@ -32,8 +32,8 @@ class Folder(Protocol):
     def remove(self, first: str) -> None:
         """Remove the file `first`, then everything."""
 
-    def sweep(self, keystone: str) -> None:
-        """Drop what dead writers left: partial files, and everything if `keystone` never landed."""
+    def sweep(self, marker: str) -> None:
+        """Drop what dead writers left: partial files, and everything if `marker` never landed."""
 
 
 def _sync_folder(path: Path) -> None:
@@ -120,8 +120,8 @@ class DiskFolder:
             for partial in self.path.glob(f".*.????????{PARTIAL}"):
                 partial.unlink()
 
-    def sweep(self, keystone: str) -> None:
+    def sweep(self, marker: str) -> None:
         self.drop_partials()
         with suppress(FileNotFoundError, BlockingIOError), self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
-            if self.size(keystone) is None:
+            if self.size(marker) is None:
                 shutil.rmtree(self.path)

@@ -106,11 +106,11 @@ def _axis_to_cut(spec: TensorSpec, count: int) -> int | None:
 def tensor_parallel(specs: Mapping[str, TensorSpec], count: int) -> dict[str, PlacedTensor]:
     """Large tensors are cut along an axis, a piece to each shard. Small ones go whole to the lightest shard."""
     large = min(WORTH_CUTTING_BYTES, sum(spec.nbytes for spec in specs.values()) / count / GRAIN)
-    most_cut = (MAX_PIECES - len(specs)) // count
+    max_cut = (MAX_PIECES - len(specs)) // count
     loads, placed = [0] * count, {}
     for rank, (name, spec) in enumerate(sorted(specs.items(), key=lambda item: -item[1].nbytes)):
         lightest = sorted(range(count), key=loads.__getitem__)
-        axis = _axis_to_cut(spec, count) if spec.nbytes >= large and rank < most_cut else None
+        axis = _axis_to_cut(spec, count) if spec.nbytes >= large and rank < max_cut else None
         placed[name] = (
             _placed(spec, lightest[:1]) if axis is None else _placed(spec, lightest[: spec.shape[axis]], axis)
         )

@@ -78,7 +78,7 @@ class Manifest(BaseModel):
     @property
     def content(self) -> bytes:
         """The file: the JSON with its own hash put in front, so that a folder of shards can be checked on its own."""
-        return _seal(self.ref) + self._body[1:]
+        return _with_hash(self.ref) + self._body[1:]
 
     @cached_property
     def headers(self) -> list[Header]:
@@ -109,14 +109,14 @@ class Manifest(BaseModel):
         return sum(self.sizes) + len(self.content)
 
 
-def _seal(ref: str) -> bytes:
+def _with_hash(ref: str) -> bytes:
     return b'{"ref":"%s",' % ref.encode()
 
 
 def parse_manifest(content: bytes) -> Manifest:
     """Raises ValueError unless these are the very bytes that were written."""
-    body = b"{" + content[len(_seal("0" * 64)) :]
-    if not content.startswith(_seal(hashlib.sha256(body).hexdigest())):
+    body = b"{" + content[len(_with_hash("0" * 64)) :]
+    if not content.startswith(_with_hash(hashlib.sha256(body).hexdigest())):
         raise ValueError("it does not match its own hash")
     if is_later(body, 1):
         raise ValueError(f"it {LATER}")

@@ -116,8 +116,8 @@ class ObjectFolder:
     def remove(self, first: str) -> None:
         self.objects.remove(sorted(self.objects.sizes(self.path), key=lambda path: path != f"{self.path}/{first}"))
 
-    def sweep(self, keystone: str) -> None:
-        if self.size(keystone) is None:
+    def sweep(self, marker: str) -> None:
+        if self.size(marker) is None:
             last_written = max(map(self.objects.modified, self.objects.sizes(self.path)), default=0)
             if time.time() - last_written > ABANDONED_SECONDS:
-                self.remove(keystone)
+                self.remove(marker)

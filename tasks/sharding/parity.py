@@ -12,12 +12,12 @@ from pyeclib.ec_iface import ECDriver
 from jepaflow.tasks.sharding.specs import Bytes
 
 STRIPE_BYTES = 1 << 19  # of all data shards together: small enough to be coded within the CPU's cache
-SMALLEST_BLOCK_BYTES = 1 << 15  # with many shards, smaller reads and writes would cost more than the cache saves
+MIN_BLOCK_BYTES = 1 << 15  # with many shards, smaller reads and writes would cost more than the cache saves
 
 
 def block_bytes(data: int) -> int:
     """How much of each of so many data shards makes one stripe."""
-    return max(SMALLEST_BLOCK_BYTES, STRIPE_BYTES // data // SMALLEST_BLOCK_BYTES * SMALLEST_BLOCK_BYTES)
+    return max(MIN_BLOCK_BYTES, STRIPE_BYTES // data // MIN_BLOCK_BYTES * MIN_BLOCK_BYTES)
 
 
 @cache

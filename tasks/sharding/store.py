@@ -90,11 +90,11 @@ class Store:
                 views[name][offset : offset + len(chunk)] = chunk
         return Stored(tensors, manifest.metadata, rebuilt)
 
-    def copy(self, ref: str, target: "Store", most_bytes: int | None = None) -> None:
+    def copy(self, ref: str, target: "Store", max_bytes: int | None = None) -> None:
         """File by file. A damaged shard is left out, for whoever reads the copy to rebuild or report."""
         manifest, folder = self.manifest(ref), target._folder(ref)
-        if most_bytes is not None and manifest.stored_bytes > most_bytes:
-            raise ShardError(f"{ref}: it has {manifest.stored_bytes:,} bytes, over the limit of {most_bytes:,}.")
+        if max_bytes is not None and manifest.stored_bytes > max_bytes:
+            raise ShardError(f"{ref}: it has {manifest.stored_bytes:,} bytes, over the limit of {max_bytes:,}.")
         with ShardReader(self._folder(ref), manifest) as reader, folder.claimed():
             intact = reader.intact()
             with folder.writing(list(intact)) as files:
@@ -146,7 +146,7 @@ class Store:
             return file.read()
 
     def write_shard(self, ref: str, index: int, content: bytes | bytearray) -> None:
-        """Unchecked: for rehearsing damage."""
+        """Unchecked: for fault injection."""
         with self._folder(ref).writing([self.manifest(ref).names[index]]) as (file,):
             file.write(content)
 

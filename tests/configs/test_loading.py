@@ -74,7 +74,7 @@ def test_sites_called_no_and_01_keep_their_names(tmp_path):
         ("name=2024", "put it in quotes"),
     ],
 )
-def test_a_mistake_is_named_with_its_fix(override, message):
+def test_a_bad_value_is_named_with_its_fix(override, message):
     with pytest.raises(InputError) as caught:
         load_config("digits", [override])
     assert message in str(caught.value)

@@ -30,7 +30,7 @@ def test_an_interval_is_seconds_or_has_a_unit(written, seconds):
         ({"notify": {"when": ["broken"]}}, "notify.when"),
     ],
 )
-def test_a_mistake_is_named(section, message):
+def test_a_bad_value_is_named(section, message):
     with pytest.raises(InputError, match=message):
         load_config(section)
 

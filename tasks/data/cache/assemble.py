@@ -18,7 +18,7 @@ from jepaflow.tasks.data.labels.label_files import STORED_LABELS
 from jepaflow.tasks.data.labels.targets import Column, without_unused_classes
 from jepaflow.tasks.data.modality import Layout, Modality
 from jepaflow.tasks.data.prepared import Target
-from jepaflow.tasks.data.skipped import loss_notes, no_usable_record, record_reports, unread_notes, unreadable_error
+from jepaflow.tasks.data.skipped import no_usable_record, record_reports, skipped_notes, unread_notes, unreadable_error
 
 
 def assemble(
@@ -51,7 +51,7 @@ def assemble(
         packs={pack.name: pack.stat().st_size for pack in packs},
         targets=_settle_targets(table, annotations),
         grouping=annotations.groups.rule,
-        notes=(*loss_notes(records, unreadable), *duplicates, *annotations.notes),
+        notes=(*skipped_notes(records, unreadable), *duplicates, *annotations.notes),
         records=records,
     )
     folder = cache / "prepared" / name_of(description.model_dump_json(), table, found.names)
@@ -136,7 +136,7 @@ def without_duplicates(table: np.ndarray, names: list[str], noun: str) -> tuple[
         notes.append(f"Duplicates: {counted(len(table) - len(unique), noun)} left out as copies ({listed(copies, 3)})")
         low, high = np.fmin.reduceat(table["labels"], starts), np.fmax.reduceat(table["labels"], starts)
         unique["labels"] = np.where(low == high, low, np.nan)
-        if disputed := [names[index] for index in np.unique(unique["name"][(low < high).any(1)])]:
-            notes.append(f"Labels: copies of the same {noun} disagree, so these have none: {listed(disputed)}")
+        if conflicting := [names[index] for index in np.unique(unique["name"][(low < high).any(1)])]:
+            notes.append(f"Labels: copies of the same {noun} disagree, so these have none: {listed(conflicting)}")
     unique = unique[np.lexsort((unique["id"], unique["start_seconds"], unique["origin"]))]
     return np.concatenate([unique, examples]), notes

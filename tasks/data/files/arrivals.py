@@ -1,4 +1,4 @@
-"""Files that are still being written, which a run that nobody watches leaves for next time."""
+"""Files that are still being written, which an unattended run leaves for next time."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ def unfinished_files(
     config: SourceConfig, files: list[File], others: list[File], modality: Modality, settle_seconds: float
 ) -> set[File]:
     """The sample files to leave, and the tables of single records. Raises StillArriving for any other table, since a
-    run with half of its labels or groups would be judged on the wrong samples."""
+    run with half of its labels or groups would be evaluated on the wrong samples."""
     shared, own = shared_label_files(config, files, others), record_label_files(config)
     parts = {path: [path] for path in (*shared, *own)} | {file.path: parts_of(file, modality) for file in files}
     changing = _growing(parts, settle_seconds)

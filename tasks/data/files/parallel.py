@@ -43,15 +43,15 @@ def attempt(read: Callable[[], Result]) -> Result | Unreadable:
         return Unreadable(str(error).strip().rstrip(".") or type(error).__name__)
 
 
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
 @contextlib.contextmanager
-def beating(heartbeat: Callable[[], None]) -> Iterator[None]:
+def heartbeats(heartbeat: Callable[[], None]) -> Iterator[None]:
     over = threading.Event()
 
     def beat() -> None:
-        while not over.wait(BEAT_SECONDS):
+        while not over.wait(HEARTBEAT_SECONDS):
             heartbeat()
 
     thread = threading.Thread(target=beat, daemon=True)

@@ -59,10 +59,10 @@ def table_labels(
         if not config.columns and _is_free_text(column):
             notes.append(f"Labels: {heading!r} is not used, since nearly every row has its own value")
             continue
-        values, disputed = _by_time(column, match, times, found) if times else _by_name(column, match, found)
+        values, conflicting = _by_time(column, match, times, found) if times else _by_name(column, match, found)
         labels[heading] = Column(values, column.classes)
-        if disputed:
-            notes.append(f"Labels: rows disagree on {heading!r}, which is left out for {listed(disputed)}")
+        if conflicting:
+            notes.append(f"Labels: rows disagree on {heading!r}, which is left out for {listed(conflicting)}")
     if all(np.isnan(column.values).all() for column in labels.values()):
         why = "no window lies within its times" if times else f"its columns are {listed(table.columns, 8)}"
         raise InputError(f"{table.path}: gives no sample a label: {'; '.join([why, *notes])}. Check data.labels.")
@@ -112,13 +112,13 @@ def _label_headings(table: Table, config: LabelsConfig, taken: set[str | None], 
             f"Labels: not taken for labels: {listed(named)}. If one is a patient or slide, set data.group to it"
         )
     kept = [heading for heading in rest if heading not in passed]
-    if asides := [heading for heading in kept if _is_aside(heading, table.columns[heading])]:
-        notes.append(f"Labels: taken for dates or remarks: {listed(asides)}. To use one, set data.labels.columns")
-    kept = [heading for heading in kept if heading not in asides]
+    if remarks := [heading for heading in kept if _is_date_or_remark(heading, table.columns[heading])]:
+        notes.append(f"Labels: taken for dates or remarks: {listed(remarks)}. To use one, set data.labels.columns")
+    kept = [heading for heading in kept if heading not in remarks]
     return sorted(kept, key=lambda heading: not CLASS_HEADING.fullmatch(heading_key(heading)))
 
 
-def _is_aside(heading: str, cells: list[str]) -> bool:
+def _is_date_or_remark(heading: str, cells: list[str]) -> bool:
     given = {cell for cell in cells if cell.casefold() not in MISSING}
     dated = bool(given) and all(map(DATE.fullmatch, given))
     return dated or bool(REMARKS.fullmatch(heading_key(heading)))
@@ -144,19 +144,19 @@ def _seconds(table: Table, heading: str, config: LabelsConfig) -> np.ndarray:
 
 def _by_name(column: Column, match: Match, found: Found) -> tuple[np.ndarray, list[str]]:
     """The value for each sample, and the names whose rows contradict each other."""
-    values, disputed = np.full(len(found.names), np.nan), []
+    values, conflicting = np.full(len(found.names), np.nan), []
     cells = column.values.tolist()
     for place, rows in match.rows.items():
         given = {cells[row] for row in rows if not np.isnan(cells[row])}
         values[place] = min(given) if len(given) == 1 else np.nan
-        disputed += [found.names[place]] if len(given) > 1 else []
-    return values[found.name_of], disputed
+        conflicting += [found.names[place]] if len(given) > 1 else []
+    return values[found.name_of], conflicting
 
 
 def _by_time(column: Column, match: Match, times: list[np.ndarray], found: Found) -> tuple[np.ndarray, list[str]]:
     """The same for windows. `times` holds each row's time, or its span's start and end."""
     assert found.start_seconds is not None
-    values, disputed = np.full(len(found.name_of), np.nan), []
+    values, conflicting = np.full(len(found.name_of), np.nan), []
     order = np.lexsort((found.start_seconds, found.name_of))
     bounds = np.searchsorted(found.name_of[order], np.arange(len(found.names) + 1))
     known = ~np.isnan(column.values + sum(times))
@@ -167,8 +167,8 @@ def _by_time(column: Column, match: Match, times: list[np.ndarray], found: Found
             values[windows] = _along(starts, found.window_seconds, times[0][rows], given, column.classes is None)
         else:
             values[windows], clash = _within(starts, found.window_seconds, times[0][rows], times[1][rows], given)
-            disputed += [found.names[place]] if clash else []
-    return values, disputed
+            conflicting += [found.names[place]] if clash else []
+    return values, conflicting
 
 
 def _along(starts: np.ndarray, length: float, times: np.ndarray, given: np.ndarray, average: bool) -> np.ndarray:

@@ -185,7 +185,7 @@ def drop_reason(window: np.ndarray, runs: np.ndarray, rate: float) -> int:
 
 
 QRS_SECONDS = 0.1
-SHORTEST_BEAT_SECONDS = 0.28  # 214 a minute
+MIN_BEAT_SECONDS = 0.28  # 214 a minute
 EARLIEST_SECONDS = 0.05  # a rise sooner than this after an R peak belongs to the beat before
 LATEST_SECONDS = 1.0
 MIN_BEATS = 3
@@ -211,4 +211,4 @@ def pulse_delay_ms(ecg: np.ndarray, ppg: np.ndarray, rate: float) -> float:
 
 def _peaks(values: np.ndarray, rate: float, share: float) -> np.ndarray:
     """The peaks that reach this share of the tallest values."""
-    return find_peaks(values, share * np.quantile(values, 0.98), distance=max(1, SHORTEST_BEAT_SECONDS * rate))[0]
+    return find_peaks(values, share * np.quantile(values, 0.98), distance=max(1, MIN_BEAT_SECONDS * rate))[0]

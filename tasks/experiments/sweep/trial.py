@@ -11,7 +11,7 @@ import torch
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.workspace import RunFolder
-from jepaflow.tasks.data.files.parallel import beating
+from jepaflow.tasks.data.files.parallel import heartbeats
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.experiments.sweep.rounds import objective_after, rounds_of
 from jepaflow.tasks.experiments.workloads.trial import Evaluation, Trial, run_trial
@@ -38,7 +38,7 @@ class TrialReply(Value):
 
 def take_trial(request: TrialRequest, heartbeat: Callable[[], None]) -> TrialReply:
     # A sweep's trials differ in pace by design, so their steps cannot tell a hang: only a frozen process is one.
-    with beating(heartbeat):
+    with heartbeats(heartbeat):
         torch.set_num_threads(request.config.train.threads or 1)
         if request.scratch is None:
             return TrialReply(trial=run_trial(request.config, request.data))

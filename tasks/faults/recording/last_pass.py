@@ -14,7 +14,7 @@ MAX_PASSES = 8
 
 
 class LastPass:
-    """The first layer to run is heard as well as the model, which a loop may call by keyword or in parts."""
+    """The first layer to run is hooked as well as the model, which a loop may call by keyword or in parts."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

@@ -20,19 +20,19 @@ from jepaflow.tasks.faults.trace import Break, Crash, Overlap, Point, Snapshot, 
 FIRST_STEPS = frozenset({0, 1, 3, 7})
 # A snapshot costs about a third of a small model's step.
 PERIOD, LONG_RUN, LONG_RUN_PERIOD = 25, 2000, 100
-# A surprise is a loss this many mean deviations, and half its own size, above its running mean; or a doubled rate.
+# A spike is a loss this many mean deviations, and half its own size, above its running mean; or a doubled rate.
 DEVIATIONS = 6
 MEMORY = 0.8
-SURPRISES_IN_A_ROW, STEPS_FOR_A_SURPRISE = 3, 50
+SPIKES_IN_A_ROW, STEPS_PER_SPIKE = 3, 50
 
 
-class Cadence:
-    """By the step's number, so that short rounds are sampled like one long run; and right after a surprise."""
+class SnapshotSchedule:
+    """By the step's number, so that short rounds are sampled like one long run; and right after a spike."""
 
     def __init__(self) -> None:
         self._mean = self._lr = math.nan
         self._deviation = 0.0
-        self._allowance = float(SURPRISES_IN_A_ROW)
+        self._allowance = float(SPIKES_IN_A_ROW)
         self._extra = -1
 
     def due(self, step: int) -> bool:
@@ -43,7 +43,7 @@ class Cadence:
     def observe(self, step: int, loss: float, lr: float) -> None:
         rise = loss - self._mean
         surprised = rise > max(DEVIATIONS * self._deviation, abs(self._mean) / 2) or lr > 2 * self._lr
-        self._allowance = min(SURPRISES_IN_A_ROW, self._allowance + 1 / STEPS_FOR_A_SURPRISE)
+        self._allowance = min(SPIKES_IN_A_ROW, self._allowance + 1 / STEPS_PER_SPIKE)
         if surprised and self._allowance >= 1:
             self._allowance -= 1
             self._extra = step + 1
@@ -56,8 +56,8 @@ class Cadence:
 
 
 # A snapshot waits this many steps for an update, as it must under gradient accumulation.
-LONGEST_WAIT = 64
-LONGEST_MESSAGE = 400
+MAX_WAIT_STEPS = 64
+MAX_MESSAGE_LENGTH = 400
 
 
 class Recorder:
@@ -79,7 +79,7 @@ class Recorder:
         self._norms = {name: module for name, module in self._modules.items() if isinstance(module, _BatchNorm)}
         self._flow = GradientFlow([p for p in self._held() if p.requires_grad and not is_lazy(p)])
         self._activity = Activity(list(self._modules.values()), steady=may_be_compiled)
-        self._cadence = Cadence()
+        self._schedule = SnapshotSchedule()
         self._hook = optimizer.register_step_post_hook(self._stepped)
         self._probe: LayerProbe | None = None
         self._ema: EmaProbe | None = None
@@ -96,7 +96,7 @@ class Recorder:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
 
     def begin(self) -> None:
-        if self._probe is None and self._cadence.due(self.step):
+        if self._probe is None and self._schedule.due(self.step):
             self._probe, self._waited = LayerProbe(self._modules), 0
             self._ema = EmaProbe(self._followers, self._held()) if self._followers else None
             self._activity.listen()
@@ -144,9 +144,9 @@ class Recorder:
         if len(self._points) > limits.MAX_POINTS:
             self._points = list(thin(self._points, limits.MAX_POINTS, Point.merged))
         self._waited += 1
-        if self._probe and (updates or discarded or broken or self._waited >= LONGEST_WAIT):
+        if self._probe and (updates or discarded or broken or self._waited >= MAX_WAIT_STEPS):
             self._snapshot(self._probe, updates, features, prediction, target)
-        self._cadence.observe(self.step, loss, self.lr)
+        self._schedule.observe(self.step, loss, self.lr)
         self.step += 1
 
     def _note_break(self, inputs: Iterable[Tensor], output: Tensor | None) -> None:
@@ -183,7 +183,7 @@ class Recorder:
         self._validations = list(thin([*self._validations, measured], limits.MAX_VALIDATIONS))
 
     def crashed(self, error: BaseException) -> str:
-        message = " ".join(f"{type(error).__name__}: {error}".split())[:LONGEST_MESSAGE]
+        message = " ".join(f"{type(error).__name__}: {error}".split())[:MAX_MESSAGE_LENGTH]
         self._crash = Crash(step=self.step, message=message)
         return message
 

@@ -49,13 +49,15 @@ def describe(features: Tensor, prediction: Tensor | None, target: Tensor | None)
 
 
 class EmaProbe:
-    """Made before a step. One matrix stands for the target; its online twin is the nearest one of the same shape."""
+    """Made before a step. One matrix stands for the target; its online counterpart is the nearest one of the same shape."""
 
     def __init__(self, followers: Iterable[Tensor], parameters: Iterable[Tensor]) -> None:
         self._target = max(followers, key=Tensor.numel)
         self._before = self._target.detach().clone()
-        twins = [p for p in parameters if p.requires_grad and p.shape == self._target.shape and p is not self._target]
-        self._online = min(twins, key=self._distance, default=None)
+        candidates = [
+            p for p in parameters if p.requires_grad and p.shape == self._target.shape and p is not self._target
+        ]
+        self._online = min(candidates, key=self._distance, default=None)
 
     def _distance(self, tensor: Tensor) -> float:
         return float(torch.dist(tensor.detach(), self._before))

@@ -15,7 +15,7 @@ MAX_QUERIES, WIDTH, CHUNK = 1024, 128, 4096
 # A near duplicate is this much nearer than the tenth neighbour. Under 1% of distinct digits or garments are.
 NEAR, NEIGHBOURS = 0.3, 10
 # A chance this small stays small even though it was worked out as if the columns were independent.
-ASTRONOMICAL = 1e-6
+NEGLIGIBLE_CHANCE = 1e-6
 
 
 def shared_subjects(train: np.ndarray, held_out: np.ndarray) -> Overlap:
@@ -43,7 +43,7 @@ def _few_possible(train: Tensor) -> bool:
     """Whether two samples could agree in every column by chance, as two images or measurements cannot."""
     rows = train[:: max(1, len(train) // 256)]
     agreement = torch.stack([(rows == rows.roll(shift, 0)).float().mean(0) for shift in (1, len(rows) // 2)]).mean(0)
-    return float(agreement.log().sum()) > math.log(ASTRONOMICAL / len(train))
+    return float(agreement.log().sum()) > math.log(NEGLIGIBLE_CHANCE / len(train))
 
 
 def _digest(row: np.ndarray) -> bytes:
@@ -62,7 +62,7 @@ def _project(rows: Tensor) -> Tensor:
 
 
 def _near_duplicates(train: Tensor, queries: Tensor) -> Overlap:
-    # In a small set the tenth neighbour is of another class, and any likeness would look like a copy.
+    # In a small set the tenth neighbour is of another class, and any similarity would look like a copy.
     neighbours = max(4, min(NEIGHBOURS, len(train) // 40))
     nearest = torch.empty(len(queries), 0, dtype=torch.float64)
     for chunk in train.split(CHUNK):

@@ -17,7 +17,7 @@ def batchnorm_eval_mode(history: History) -> Iterator[Finding]:
             cause="batchnorm_eval_mode",
             severity="warning",
             step=points[0].step,
-            evidence=f"{listed(names)} took {updates} updates in eval mode, with its statistics standing still.",
+            evidence=f"{listed(names)} took {updates} updates in eval mode, with its running statistics frozen.",
             fix=Fix(text="Call model.train() after each validation. To freeze it on purpose, freeze its weights too."),
         )
 

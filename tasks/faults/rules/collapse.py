@@ -9,7 +9,7 @@ from jepaflow.tasks.faults.finding import NOT_LEARNING, Changes, Finding, Fix, R
 from jepaflow.tasks.faults.history import MIN_STEPS, History
 from jepaflow.tasks.faults.trace import Representation, Snapshot
 
-# A healthy I-JEPA's pooled features dip to a spread of 0.03 before they part again; at 0.001 nothing is left to part.
+# A healthy I-JEPA's pooled features dip to a spread of 0.03 before they recover; from 0.001 they do not.
 CONSTANT, BEYOND_RECOVERY = 0.01, 1e-3
 # A BatchNorm keeps the features' spread up while the targets shrink to a point. A healthy dip is up to 15-fold.
 SHRUNK, VANISHED = 40, 200

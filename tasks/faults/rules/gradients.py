@@ -1,4 +1,4 @@
-"""Gradients that fade on their way back through the layers."""
+"""Gradients that vanish on their way back through the layers."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,10 +18,10 @@ from jepaflow.tasks.faults.history import (
 from jepaflow.tasks.faults.trace import Snapshot
 
 # The early layers' ‖g‖ / ‖w‖ as a share of the strongest layer's. A transformer that learns well can reach 1e-5,
-# so FAINT counts only with a stalled loss; under LOST, float32's precision, it counts alone.
-FAINT, LOST = 1e-4, 1e-7
+# so WEAK counts only with a stalled loss; under float32's precision, the ratio counts alone.
+WEAK, BELOW_PRECISION = 1e-4, 1e-7
 # A sigmoid passes back a quarter of its gradient at most. A loss of half at every layer is a pattern, at any depth.
-FADING, EACH_LAYER = 3e-3, 0.5
+DECAYING, EACH_LAYER = 3e-3, 0.5
 
 
 def _profile(snapshot: Snapshot) -> list[float]:
@@ -40,7 +40,7 @@ def vanishing_gradients(history: History) -> Iterator[Finding]:
         if len(profile) < 2 or not max(profile) > 0:
             return None
         steps = [earlier < EACH_LAYER * later for earlier, later in itertools.pairwise(profile)]
-        limit = (FADING if sum(steps) >= 0.75 * len(steps) else FAINT) if stalled else LOST
+        limit = (DECAYING if sum(steps) >= 0.75 * len(steps) else WEAK) if stalled else BELOW_PRECISION
         # The plain norms must agree: an embedding table is large and mostly idle, which alone makes its ratio small.
         norms = [layer.grad_norm or 0.0 for layer in learning_matrices(snapshot).values()]
         return max(_share(profile), _share(norms)) < limit

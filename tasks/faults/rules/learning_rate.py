@@ -8,51 +8,51 @@ import numpy as np
 from jepaflow.configs.schema import Config
 from jepaflow.configs.training import TrainConfig
 from jepaflow.tasks.faults.finding import DIVERGED, Changes, Finding, Fix, Rule
-from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall, learning_matrices, median, stride
-from jepaflow.tasks.faults.rules.dead_units import MOSTLY_DEAD, deadest
+from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall, learning_matrices, median, update_ratio
+from jepaflow.tasks.faults.rules.dead_units import MOSTLY_DEAD, most_dead_layer
 from jepaflow.tasks.faults.trace import Snapshot
 
-# Healthy steps move a matrix by 0.1 to 3% of its size, and Adam's first by up to 15%. One of 100% erases it.
-LARGE_STRIDE, HUGE_STRIDE, ERASING_STRIDE = 0.1, 0.5, 1.0
-# Under this stride, a thousand steps in one direction would change the weights by a quarter.
-TINY_STRIDE = 2.5e-4
+# Healthy steps move a matrix by 0.1 to 3% of its size, and Adam's first by up to 15%. One of 100% overwrites it.
+LARGE_RATIO, HUGE_RATIO, OVERWRITING_RATIO = 0.1, 0.5, 1.0
+# Under this update-to-weight ratio, a thousand steps in one direction would change the weights by a quarter.
+TINY_RATIO = 2.5e-4
 # What a first step should be. Adam's is its largest, since every weight moves by the full rate; SGD's is not.
-FIRST_ADAPTIVE_STRIDE, FIRST_PLAIN_STRIDE = 0.04, 0.008
+FIRST_ADAPTIVE_RATIO, FIRST_PLAIN_RATIO = 0.04, 0.008
 # A loss that rose by its own size overshot; one that rose by a hundred times that exploded.
 OVERSHOT, EXPLODED = -1.0, -100.0
 # A rate that changes so much in one step was set, not scheduled: step schedules divide by 10.
-CLIFF = 200
+SUDDEN_FACTOR = 200
 # The steps that a run gets to come back from one bad update.
 RECOVERY = 20
 
 
-def suited_rate(history: History) -> float:
+def suggested_rate(history: History) -> float:
     """The peak rate that would give the first recorded weights a healthy step; NaN if they had no gradient."""
     first = next((shot for shot in history.snapshots if learning_matrices(shot)), None)
     layers = learning_matrices(first).values() if first else ()
     # The weights are measured after the step, so a step that outweighed them is divided out again.
     sizes = [(layer, layer.norm / math.hypot(1, layer.update_ratio or 0)) for layer in layers]
     if history.trace.adaptive:
-        rate = FIRST_ADAPTIVE_STRIDE * median(norm / math.sqrt(layer.size) for layer, norm in sizes)
+        rate = FIRST_ADAPTIVE_RATIO * median(norm / math.sqrt(layer.size) for layer, norm in sizes)
     else:
-        rate = FIRST_PLAIN_STRIDE * median(norm / layer.grad_norm for layer, norm in sizes if layer.grad_norm)
+        rate = FIRST_PLAIN_RATIO * median(norm / layer.grad_norm for layer, norm in sizes if layer.grad_norm)
     return rate if 0 < rate < math.inf else math.nan
 
 
 def lower_rate(history: History, peak: float) -> float:
-    suited = suited_rate(history)
-    return peak / 100 if math.isnan(suited) else min(suited, peak / 3)
+    suggested = suggested_rate(history)
+    return peak / 100 if math.isnan(suggested) else min(suggested, peak / 3)
 
 
 def higher_rate(history: History, peak: float) -> float:
-    suited = suited_rate(history)
-    return peak * 100 if math.isnan(suited) else max(suited, peak * 3)
+    suggested = suggested_rate(history)
+    return peak * 100 if math.isnan(suggested) else max(suggested, peak * 3)
 
 
-def cliff(history: History) -> int | None:
+def sudden_drop(history: History) -> int | None:
     """The step at which the rate fell at once from near its peak to a level that it then kept."""
     rates = history.rates
-    falls = np.flatnonzero((rates[:-1] > CLIFF * rates[1:]) & (rates[:-1] > rates.max(initial=0) / 4))
+    falls = np.flatnonzero((rates[:-1] > SUDDEN_FACTOR * rates[1:]) & (rates[:-1] > rates.max(initial=0) / 4))
     if not len(falls):
         return None
     after = rates[falls[0] + 1 :]
@@ -60,21 +60,21 @@ def cliff(history: History) -> int | None:
     return int(history.steps[falls[0] + 1]) if kept else None
 
 
-def _blew_up(history: History) -> bool:
-    """The loss stopped being finite, and not out of a calm."""
+def _diverged(history: History) -> bool:
+    """The loss stopped being finite, after it had risen or the updates had grown."""
     if history.fatal is None or history.fatal.bad_inputs or not history.points:
         return False
     lately = [shot for shot in history.snapshots if shot.step >= history.fatal.step - RECOVERY]
-    calm = history.loss_near(history.fatal.step - RECOVERY)
+    earlier_loss = history.loss_near(history.fatal.step - RECOVERY)
     return (
-        fall(max(calm, history.losses[0]), history.losses[-3:].max()) < 3 * OVERSHOT
-        or any(stride(shot) >= ERASING_STRIDE for shot in lately)
-        or history.rates[-1] > CLIFF * history.rates[-4:].min() > 0
+        fall(max(earlier_loss, history.losses[0]), history.losses[-3:].max()) < 3 * OVERSHOT
+        or any(update_ratio(shot) >= OVERWRITING_RATIO for shot in lately)
+        or history.rates[-1] > SUDDEN_FACTOR * history.rates[-4:].min() > 0
     )
 
 
-def _could_kill(step: int, alive_until: float) -> bool:
-    """A large step in the first few is Adam's habit, and answers only for what dies soon after."""
+def _explains_dead_units(step: int, alive_until: float) -> bool:
+    """A large step in the first few is normal for Adam, and explains only units that die soon after."""
     return step - alive_until <= 2 * RECOVERY and (step >= RECOVERY or alive_until - step <= 2 * RECOVERY)
 
 
@@ -85,17 +85,19 @@ def _harm(history: History, onset: Snapshot, largest: float) -> str | None:
     peak = history.losses[history.steps >= onset.step - 1].max(initial=-math.inf)
     overshot, early = fall(max(before, start), peak) < OVERSHOT, onset.step < history.steps[0] + RECOVERY
     raised = onset.lr > 3 * median(history.rates[history.steps < onset.step - 2][-RECOVERY:])
-    if overshot and largest >= ERASING_STRIDE and (early or raised):
+    if overshot and largest >= OVERWRITING_RATIO and (early or raised):
         return f"the loss went from {before:.3g} up to {peak:.3g}"
-    name, dead = deadest(history.snapshots[-1])
-    alive_until = max((shot.step for shot in history.snapshots if deadest(shot)[1] < MOSTLY_DEAD), default=-math.inf)
-    large = [shot.step for shot in history.snapshots if stride(shot) >= LARGE_STRIDE]
-    if dead >= MOSTLY_DEAD and any(_could_kill(step, alive_until) for step in large):
+    name, dead = most_dead_layer(history.snapshots[-1])
+    alive_until = max(
+        (shot.step for shot in history.snapshots if most_dead_layer(shot)[1] < MOSTLY_DEAD), default=-math.inf
+    )
+    large = [shot.step for shot in history.snapshots if update_ratio(shot) >= LARGE_RATIO]
+    if dead >= MOSTLY_DEAD and any(_explains_dead_units(step, alive_until) for step in large):
         return f"{dead:.0%} of the units of {name} died"
     if history.steps[-1] - onset.step < RECOVERY:
         return None
     if early:
-        lost = (overshot or largest >= HUGE_STRIDE) and fall(start, end) < 0.5
+        lost = (overshot or largest >= HUGE_RATIO) and fall(start, end) < 0.5
     else:
         lost = fall(before, end) < OVERSHOT and fall(start, end) < 0.5
         lost |= (overshot or raised) and fall(start, end) < STALLED and fall(before, end) < -STALLED
@@ -105,42 +107,44 @@ def _harm(history: History, onset: Snapshot, largest: float) -> str | None:
 def lr_too_high(history: History) -> Iterator[Finding]:
     if not history.points:
         return
-    large = [snapshot for snapshot in history.snapshots if stride(snapshot) >= LARGE_STRIDE]
-    largest = max(map(stride, large), default=0.0)
+    large = [snapshot for snapshot in history.snapshots if update_ratio(snapshot) >= LARGE_RATIO]
+    largest = max(map(update_ratio, large), default=0.0)
     # Adam's first step is large in a healthy run too, so the trouble may begin at a later one.
-    onsets = [shot for shot in large if stride(shot) >= min(HUGE_STRIDE, largest) or shot.step > history.steps[0] + 1]
+    onsets = [
+        shot for shot in large if update_ratio(shot) >= min(HUGE_RATIO, largest) or shot.step > history.steps[0] + 1
+    ]
     onset = next(iter(onsets), None)
-    if blew_up := _blew_up(history):
+    if diverged := _diverged(history):
         harm: str | None = f"the loss stopped being finite at step {history.steps[-1] + history.weights[-1]}"
     else:
         harm = _harm(history, onset, largest) if onset else None
     if not harm:
         return
-    shown = next((shot for shot in large if stride(shot) >= min(ERASING_STRIDE, largest)), None)
+    shown = next((shot for shot in large if update_ratio(shot) >= min(OVERWRITING_RATIO, largest)), None)
     cause = f"The rate was {history.rates[-1]:.3g}"
     if shown:
         cause = (
-            f"At a rate of {shown.lr:.3g}, step {shown.step} moved the typical weight matrix by {stride(shown):.3g} "
+            f"At a rate of {shown.lr:.3g}, step {shown.step} moved the typical weight matrix by {update_ratio(shown):.3g} "
             "times its own size (0.001 to 0.03 is usual)"
         )
-    exploded = largest >= ERASING_STRIDE and fall(history.losses[0], history.losses.max()) < EXPLODED
+    exploded = largest >= OVERWRITING_RATIO and fall(history.losses[0], history.losses.max()) < EXPLODED
     yield Finding(
         cause="lr_too_high",
-        severity="critical" if blew_up or (exploded and history.last_loss > history.losses[0]) else "warning",
+        severity="critical" if diverged or (exploded and history.last_loss > history.losses[0]) else "warning",
         step=onset.step if onset else int(history.steps[-1]),
         evidence=f"{cause}, and {harm}.",
         fix=Fix(text=f"Lower the learning rate to about {lower_rate(history, history.rates.max()):.1g}."),
     )
 
 
-def crawl(history: History) -> list[Snapshot]:
+def tiny_updates(history: History) -> list[Snapshot]:
     """The last snapshots, for as far back as the steps were tiny."""
-    return history.lasting(lambda shot: stride(shot) < TINY_STRIDE if stride(shot) >= 0 else None)
+    return history.lasting(lambda shot: update_ratio(shot) < TINY_RATIO if update_ratio(shot) >= 0 else None)
 
 
 def never_moved(history: History) -> bool:
-    measured = sum(stride(snapshot) >= 0 for snapshot in history.snapshots)
-    return history.stalled and 0 < len(crawl(history)) == measured
+    measured = sum(update_ratio(snapshot) >= 0 for snapshot in history.snapshots)
+    return history.stalled and 0 < len(tiny_updates(history)) == measured
 
 
 def warming_up(history: History) -> bool:
@@ -150,12 +154,10 @@ def warming_up(history: History) -> bool:
 
 
 def lr_too_low(history: History) -> Iterator[Finding]:
-    run = crawl(history)
+    run = tiny_updates(history)
     if history.length < MIN_STEPS or not run:
         return
-    moves = (
-        f"a step moves the typical weight matrix by {median(map(stride, run)):.1e} of its size (0.001 to 0.03 is usual)"
-    )
+    moves = f"a step moves the typical weight matrix by {median(map(update_ratio, run)):.1e} of its size (0.001 to 0.03 is usual)"
     if never_moved(history) and not warming_up(history):
         losses = f"the loss went from {history.first_loss:.3g} to {history.last_loss:.3g} in {history.length} steps"
         yield Finding(
@@ -165,7 +167,7 @@ def lr_too_low(history: History) -> Iterator[Finding]:
             evidence=f"At rates up to {history.rates.max():.3g}, {moves}, and {losses}.",
             fix=Fix(text=f"Raise the learning rate to about {higher_rate(history, history.rates.max()):.1g}."),
         )
-    elif (step := cliff(history)) is not None:
+    elif (step := sudden_drop(history)) is not None:
         place = int(np.searchsorted(history.steps, step))
         yield Finding(
             cause="lr_too_low",

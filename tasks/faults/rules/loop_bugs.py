@@ -10,7 +10,7 @@ MIN_STALE = 3
 # A GradScaler throws away one gradient for each halving of its scale, which starts at 2¹⁶.
 MAX_DISCARDED = 16
 # Nobody accumulates gradients for longer.
-LONGEST_ACCUMULATION = 1024
+MAX_ACCUMULATION = 1024
 
 
 def missing_zero_grad(history: History) -> Iterator[Finding]:
@@ -35,7 +35,7 @@ def missing_step(history: History) -> Iterator[Finding]:
         steps, discarded = sum(point.steps for point in run), sum(point.discarded for point in run)
         never = len(run) == len(points) and history.finished and steps >= MIN_STEPS // 2
         lost = discarded > MAX_DISCARDED
-        if idle and (lost or never or steps > LONGEST_ACCUMULATION):
+        if idle and (lost or never or steps > MAX_ACCUMULATION):
             thrown = f", and {discarded} gradients were cleared unused" if discarded else ""
             yield Finding(
                 cause="code_bug",

@@ -11,12 +11,12 @@ ORDINARY_OUTPUT = 1e4
 
 def non_finite(history: History) -> Iterator[Finding]:
     breaks, fatal = history.trace.breaks, history.fatal
-    if fed := next((noted for noted in breaks if noted.bad_inputs), None):
+    if bad_batch := next((noted for noted in breaks if noted.bad_inputs), None):
         yield Finding(
             cause="non_finite_input",
             severity="critical" if fatal else "warning",
-            step=fed.step,
-            evidence=f"The batch held {fed.bad_inputs} values that are NaN or infinite, and the loss followed.",
+            step=bad_batch.step,
+            evidence=f"The batch held {bad_batch.bad_inputs} values that are NaN or infinite, and the loss followed.",
             fix=Fix(text="Drop or fill the samples that are not finite, and look for a division by a spread of zero."),
         )
     elif fatal:

@@ -8,12 +8,12 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.training import TrainConfig
 from jepaflow.tasks.faults.finding import DIVERGED, Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall
-from jepaflow.tasks.faults.rules.learning_rate import cliff, never_moved, warming_up
+from jepaflow.tasks.faults.rules.learning_rate import never_moved, sudden_drop, warming_up
 
 # A rate under this share of its peak has stopped training. A cosine spends 9% of a run there, and tenfold drops at a
 # third and two thirds spend 33%.
-SPENT = 0.02
-# So a run that is spent for half its steps is suspect after an abrupt fall, and for two thirds after any.
+NEAR_ZERO = 0.02
+# So a run that is near zero for half its steps is suspect after an abrupt fall, and for two thirds after any.
 IDLE_AFTER_ABRUPT, ABRUPT, IDLE = 0.5, 0.2, 2 / 3
 # A scheduler that waits for a plateau waits at least this long.
 PLATEAU_STEPS = 100
@@ -28,40 +28,40 @@ def _finding(kind: str, step: int, evidence: str, fix: str = _PACE) -> Finding:
 
 def scheduler_misconfigured(history: History) -> Iterator[Finding]:
     if history.length >= MIN_STEPS and np.isfinite(history.rates).all():
-        found = (check(history) for check in (_never_rose, _spent_early, _swings, _grows))
+        found = (check(history) for check in (_never_rose, _decayed_early, _rises_again, _grows))
         yield from [finding for finding in found if finding][:1]
 
 
 def _never_rose(history: History) -> Finding | None:
     base, peak = history.trace.base_lr, history.rates.max()
-    held_down = base is not None and peak < SPENT * base and not warming_up(history)
+    held_down = base is not None and peak < NEAR_ZERO * base and not warming_up(history)
     if not never_moved(history) or not (held_down or (warming_up(history) and history.finished)):
         return None
     wanted = f" of the {base:.3g} that was set" if base else ""
     evidence = (
-        f"In {history.length} steps the schedule let the rate reach only {peak:.3g}{wanted}; the loss stood still."
+        f"In {history.length} steps the schedule let the rate reach only {peak:.3g}{wanted}; the loss did not fall."
     )
     return _finding("never_warms_up", int(history.steps[0]), evidence, f"Shorten the warm-up. {_PACE}")
 
 
-def _spent_early(history: History) -> Finding | None:
+def _decayed_early(history: History) -> Finding | None:
     rates, steps = history.rates, history.steps
     peak = rates.max()
-    if peak <= 0 or rates[-1] > SPENT * peak or cliff(history) is not None:
+    if peak <= 0 or rates[-1] > NEAR_ZERO * peak or sudden_drop(history) is not None:
         return None
-    high, spent = np.flatnonzero(rates > peak / 2)[-1], np.flatnonzero(rates > SPENT * peak)[-1] + 1
+    high, decayed = np.flatnonzero(rates > peak / 2)[-1], np.flatnonzero(rates > NEAR_ZERO * peak)[-1] + 1
     end = steps[-1] + history.weights[-1]
     length = max(end, history.trace.planned_steps or 0)
-    # Where the run's length is known, the steps that are still to come would be spent too.
-    idle, abrupt = (length - steps[spent]) / length, steps[spent] - steps[high] < ABRUPT * length
-    if end - steps[spent] < MIN_STEPS // 2 or idle < (IDLE_AFTER_ABRUPT if abrupt else IDLE):
+    # Where the run's length is known, the steps that are still to come would be near zero too.
+    idle, abrupt = (length - steps[decayed]) / length, steps[decayed] - steps[high] < ABRUPT * length
+    if end - steps[decayed] < MIN_STEPS // 2 or idle < (IDLE_AFTER_ABRUPT if abrupt else IDLE):
         return None
     if _waited_for_a_plateau(history, high):
         return None
     return _finding(
         "decays_too_early",
         int(steps[high]),
-        f"The rate fell from {peak:.3g} to under {SPENT:.0%} of that by step {steps[spent]} of {length}, "
+        f"The rate fell from {peak:.3g} to under {NEAR_ZERO:.0%} of that by step {steps[decayed]} of {length}, "
         f"and is now {rates[-1]:.3g}.",
     )
 
@@ -73,7 +73,7 @@ def _waited_for_a_plateau(history: History, high: int) -> bool:
     return bool(held) and earlier - later < STALLED / 2 * abs(history.first_loss)
 
 
-def _swings(history: History) -> Finding | None:
+def _rises_again(history: History) -> Finding | None:
     """Past its length, a cosine climbs back the way it came. Warm restarts jump, and cyclic rates start low."""
     rates = history.rates[history.weights == 1] if (history.weights[:MIN_STEPS] == 1).all() else history.rates[:0]
     if not len(rates) or rates[0] < 0.9 * rates.max() or not (low := np.flatnonzero(rates < rates[0] / 10)).size:

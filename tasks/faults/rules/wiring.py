@@ -6,8 +6,8 @@ from jepaflow.tasks.faults.finding import COLLAPSED, NOT_LEARNING, Finding, Fix,
 from jepaflow.tasks.faults.history import History, listed
 from jepaflow.tasks.faults.trace import Layer, Snapshot
 
-# A spare head that runs but is not in the loss, such as BERT's pooler, is far smaller than this share of the model.
-LARGEST_SPARE_HEAD = 0.25
+# An unused head that runs but is not in the loss, such as BERT's pooler, is far smaller than this share of the model.
+MAX_UNUSED_SHARE = 0.25
 
 
 def _still(history: History, snapshot: Snapshot, holds: Callable[[Layer], bool]) -> list[str]:
@@ -34,7 +34,7 @@ def detached_graph(history: History) -> Iterator[Finding]:
         layers, names = snapshot.layers, cut_off(snapshot)
         ran = [layer for layer in layers.values() if layer.trainable and layer.optimised and layer.order is not None]
         first = min((layer.order or 0 for layer in ran), default=0)
-        large = sum(layers[name].size for name in names) > LARGEST_SPARE_HEAD * sum(layer.size for layer in ran)
+        large = sum(layers[name].size for name in names) > MAX_UNUSED_SHARE * sum(layer.size for layer in ran)
         return large or any(layers[name].order == first for name in names)
 
     if run := history.lasting(matters):

@@ -155,7 +155,7 @@ def test_a_record_waits_for_its_own_table(unattended, recording, writing, tmp_pa
 
 
 @pytest.mark.parametrize("named", [False, True])
-def test_no_run_is_judged_on_half_of_its_labels(unattended, folder, writing, named):
+def test_no_run_is_evaluated_on_half_of_its_labels(unattended, folder, writing, named):
     source = folder(NAMES)
     table = source / "labels.csv"
     labels = {"labels": str(table)} if named else {}
@@ -168,7 +168,7 @@ def test_no_run_is_judged_on_half_of_its_labels(unattended, folder, writing, nam
     assert unattended(source, **labels).targets[0].labelled == 12
 
 
-def test_no_run_is_judged_on_one_of_its_two_tables(unattended, folder, writing, tmp_path):
+def test_no_run_is_evaluated_on_one_of_its_two_tables(unattended, folder, writing, tmp_path):
     for name in ("train", "test"):
         (tmp_path / f"{name}.csv").write_text(LABELS)
     with writing({tmp_path / "test.csv": b"\n"}) as settle, pytest.raises(StillArriving, match=r"test\.csv"):

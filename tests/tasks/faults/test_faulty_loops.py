@@ -166,7 +166,7 @@ def test_dead_units_are_found_behind_a_functional_relu(fit, named):
 
 
 @pytest.mark.parametrize(("place", "value"), [("x", math.nan), ("x", math.inf), ("y", math.nan)])
-def test_one_bad_value_is_not_blamed_on_a_bold_rate(fit, mlp, place, value):
+def test_one_bad_value_is_not_blamed_on_a_high_rate(fit, mlp, place, value):
     model = mlp(outputs=1)
     optimizer = Adam(model.parameters(), 2e-2)
 

@@ -139,16 +139,16 @@ def test_a_discriminator_that_the_generator_also_sends_gradients_to(fit, mlp, na
     critic, generator = mlp(outputs=1), mlp(outputs=64)
     critic_optimizer, generator_optimizer = Adam(critic.parameters()), Adam(generator.parameters())
 
-    def judged(x, label):
+    def discriminator_loss(x, label):
         return binary_cross_entropy_with_logits(critic(x), torch.full((len(x), 1), label))
 
     def step(number, x, y):
         fake = generator(torch.randn_like(x))
         generator_optimizer.zero_grad()
-        judged(fake, 1.0).backward()
+        discriminator_loss(fake, 1.0).backward()
         generator_optimizer.step()
         critic_optimizer.zero_grad()
-        loss = judged(x, 1.0) + judged(fake.detach(), 0.0)
+        loss = discriminator_loss(x, 1.0) + discriminator_loss(fake.detach(), 0.0)
         loss.backward()
         critic_optimizer.step()
         return loss

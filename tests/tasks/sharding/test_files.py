@@ -140,7 +140,7 @@ def test_a_header_past_the_limit_is_refused_unread(tmp_path):
 
 
 @given(position=st.integers(0, 140), byte=st.sampled_from(b'0129 ",:[]{}ab\0\xff'))
-def test_a_file_with_one_byte_changed_is_judged_as_the_safetensors_library_does(tmp_path_factory, position, byte):
+def test_a_file_with_one_byte_changed_is_accepted_or_refused_as_by_safetensors(tmp_path_factory, position, byte):
     folder = tmp_path_factory.mktemp("changed")
     content = bytearray(save({"a": torch.ones(2, 2), "b": torch.ones(9, dtype=torch.int8)}))
     content[position] = byte

@@ -64,7 +64,7 @@ def test_a_change_to_any_byte_is_noticed(store, ref):
         (["tensors", "a.weight", "shape"], [0, 2**62, 2**62], "too large"),
     ],
 )
-def test_a_well_sealed_lie_is_refused(store, forge, keys, value, reason):
+def test_a_false_manifest_with_a_valid_hash_is_refused(store, forge, keys, value, reason):
     with pytest.raises(ShardError, match=reason):
         store.get(forge(keys, value))
 
