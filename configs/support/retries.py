@@ -1,4 +1,4 @@
-"""Waiting for a server that has stopped answering."""
+"""Waiting for a server that has stopped answering, and heartbeats during long waits."""
 
 import errno
 import math
@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 from jepaflow.configs.support.credentials import without_credentials
@@ -97,15 +97,19 @@ def retry_on_outage(server: str, call: Callable[[], Result], seconds: float | No
         del _calls[thread]
 
 
-@contextmanager
-def reporting_waits(report: Callable[[float], None]) -> Iterator[None]:
+def reporting_waits(report: Callable[[float], None]) -> AbstractContextManager[None]:
     """Calls `report` each second that this process spends on a server, with the seconds that it lost to an outage."""
+    return heartbeats(lambda: report(TICK * any(failing)) if (failing := list(_calls.values())) else None)
+
+
+@contextmanager
+def heartbeats(call: Callable[[], None]) -> Iterator[None]:
+    """Calls it each second, from a thread, until the block ends."""
     over = threading.Event()
 
     def tick() -> None:
         while not over.wait(TICK):
-            if failing := list(_calls.values()):
-                report(TICK if any(failing) else 0.0)
+            call()
 
     ticker = threading.Thread(target=tick, daemon=True)
     ticker.start()

@@ -10,10 +10,10 @@ from jepaflow.configs.data import DataConfig, SourceConfig
 from jepaflow.configs.federation import FederationConfig, SiteConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
+from jepaflow.configs.support.retries import heartbeats
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.cache.selections import Chosen, read_selection, write_selection
-from jepaflow.tasks.data.files.parallel import heartbeats
 from jepaflow.tasks.data.labels.targets import shared_labels
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, SiteData, Target

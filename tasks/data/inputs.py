@@ -21,7 +21,7 @@ from jepaflow.tasks.data.files.named import NAMED
 from jepaflow.tasks.data.files.parallel import Unreadable, attempt, in_threads
 from jepaflow.tasks.data.files.sources import list_source
 from jepaflow.tasks.data.modality import Block, Layout, Modality, Unusable, as_float, modality_of
-from jepaflow.tasks.data.skipped import unreadable_error
+from jepaflow.tasks.data.notes import unreadable_error
 
 logger = logging.getLogger(__name__)
 

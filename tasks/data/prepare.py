@@ -17,11 +17,9 @@ from jepaflow.tasks.data.cache.selections import Chosen, write_selection
 from jepaflow.tasks.data.files.sources import already_prepared, paths_of, pointer_of, survey_source
 from jepaflow.tasks.data.labels.targets import merge_targets, shared_labels
 from jepaflow.tasks.data.modality import Modality, modality_of
-from jepaflow.tasks.data.notes import summary_notes
-from jepaflow.tasks.data.partition import assign_sites
+from jepaflow.tasks.data.notes import summary_notes, unreadable_error
+from jepaflow.tasks.data.partition import GROUP_PREFIX, assign_sites, held_out, normalised
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, Selection, SiteData, Target
-from jepaflow.tasks.data.skipped import unreadable_error
-from jepaflow.tasks.data.split import GROUP_PREFIX, held_out, normalised
 
 COORDINATOR = ""  # the name that `data.source` has among the named sites' sources
 DROPPED_EXAMPLES = 2  # for each reason

@@ -17,9 +17,9 @@ from jepaflow.tasks.data.files.arrivals import StillArriving
 from jepaflow.tasks.data.labels.targets import merge_targets
 from jepaflow.tasks.data.modality import modality_of
 from jepaflow.tasks.data.notes import summary_notes
+from jepaflow.tasks.data.partition import GROUP_PREFIX, normalised
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, Selection, Target
-from jepaflow.tasks.data.split import GROUP_PREFIX, normalised
 from jepaflow.tasks.run.executor import Executor, TooFewAnswers, ask_each
 
 NOT_MEASURED = ("few-label probes", "kNN probes", "the raw baseline", "pictures of samples and of their neighbours")

@@ -17,8 +17,8 @@ from jepaflow.tasks.data.labels.found import Found
 from jepaflow.tasks.data.labels.label_files import STORED_LABELS
 from jepaflow.tasks.data.labels.targets import Column, without_unused_classes
 from jepaflow.tasks.data.modality import Layout, Modality
+from jepaflow.tasks.data.notes import no_usable_record, record_reports, skipped_notes, unread_notes, unreadable_error
 from jepaflow.tasks.data.prepared import Target
-from jepaflow.tasks.data.skipped import no_usable_record, record_reports, skipped_notes, unread_notes, unreadable_error
 
 
 def assemble(

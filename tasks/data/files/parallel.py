@@ -1,8 +1,6 @@
-"""Work on many files at once, where one bad file must not hide the others; and heartbeats while it lasts."""
+"""Work on many files at once, where one bad file must not hide the others."""
 
-import contextlib
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,23 +39,3 @@ def attempt(read: Callable[[], Result]) -> Result | Unreadable:
         raise
     except Exception as error:
         return Unreadable(str(error).strip().rstrip(".") or type(error).__name__)
-
-
-HEARTBEAT_SECONDS = 1.0
-
-
-@contextlib.contextmanager
-def heartbeats(heartbeat: Callable[[], None]) -> Iterator[None]:
-    over = threading.Event()
-
-    def beat() -> None:
-        while not over.wait(HEARTBEAT_SECONDS):
-            heartbeat()
-
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join()

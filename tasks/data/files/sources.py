@@ -12,7 +12,7 @@ from jepaflow.configs.support.text import listed
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.cache.dataset import MARKER, Dataset, is_prepared, open_dataset
 from jepaflow.tasks.data.cache.hashing import name_of
-from jepaflow.tasks.data.cache.survey import Surveyed, survey_files
+from jepaflow.tasks.data.cache.packs import Surveyed, survey_files
 from jepaflow.tasks.data.files.arrivals import StillArriving, is_fresh, is_temporary, parts_of, unfinished_files
 from jepaflow.tasks.data.files.listing import File, as_text, list_files, suffix_of
 from jepaflow.tasks.data.files.named import NAMED

@@ -15,7 +15,7 @@ from jepaflow.tasks.data.files.dialect import MISSING, clean, encoding_of, headi
 from jepaflow.tasks.data.labels.found import Found
 from jepaflow.tasks.data.labels.matching import Match, match_rows
 from jepaflow.tasks.data.labels.tables import FILE_COLUMN, Table, files_by_name
-from jepaflow.tasks.data.split import GROUP_PREFIX
+from jepaflow.tasks.data.partition import GROUP_PREFIX
 
 MAX_SEARCHED_CHARACTERS = 1 << 20
 

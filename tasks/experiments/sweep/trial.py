@@ -10,8 +10,8 @@ import torch
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
+from jepaflow.configs.support.retries import heartbeats
 from jepaflow.configs.support.workspace import RunFolder
-from jepaflow.tasks.data.files.parallel import heartbeats
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.experiments.sweep.rounds import objective_after, rounds_of
 from jepaflow.tasks.experiments.workloads.trial import Evaluation, Trial, run_trial
