@@ -12,7 +12,7 @@ from jepaflow.configs.paths import anchor_paths
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import suggestion
-from jepaflow.configs.workload import WORKLOADS
+from jepaflow.configs.training import WORKLOADS
 from jepaflow.configs.yaml_reader import dump_yaml, parse_yaml, read_yaml
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}

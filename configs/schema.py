@@ -12,8 +12,7 @@ from jepaflow.configs.schedule import NotifyConfig, ScheduleConfig
 from jepaflow.configs.section import Section
 from jepaflow.configs.sharding import ShardingConfig, check_url
 from jepaflow.configs.support.credentials import key_with_credentials
-from jepaflow.configs.training import Injection, TrainConfig
-from jepaflow.configs.workload import WorkloadConfig
+from jepaflow.configs.training import Injection, TrainConfig, WorkloadConfig
 
 
 class TrackingConfig(Section):

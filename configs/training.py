@@ -1,5 +1,6 @@
-"""Config: the training loop, and faults to inject into it."""
+"""Config: the training loop, faults to inject into it, and the target that makes it a workload."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
@@ -43,3 +44,19 @@ class Injection(Section):
     def applies_to(self, site_index: int, site_name: str, round_number: int) -> bool:
         in_time = self.from_round <= round_number <= (self.to_round or round_number)
         return in_time and self.site in (None, site_index, site_name)
+
+
+WORKLOADS = {path.stem: path for path in sorted((Path(__file__).parent / "workloads").glob("*.yaml"))}
+
+
+class WorkloadConfig(Section):
+    target: float | None = Field(None, description="The validation score to reach within `train.steps`.")
+    seconds: PositiveFloat | None = Field(None, description="A trial also ends after this much training time.")
+    evaluations: PositiveInt = Field(10, description="How often a trial is scored, besides before its first step.")
+    network: str | None = Field(
+        None,
+        pattern=r"^(mlp|cnn|.+\.py)$",
+        description="Train a classifier, not `model.objective`: `mlp`, `cnn`, or a `.py` file with `build_network`.",
+    )
+    dropout: float | None = Field(None, ge=0, lt=1, description="A classifier's dropout rate; by default its own.")
+    label_smoothing: float = Field(0.0, ge=0, lt=1, description="A classifier's, under a built-in optimizer.")

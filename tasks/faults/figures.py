@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from jepaflow.tasks.faults.finding import Finding, alarms
 from jepaflow.tasks.faults.history import update_ratio
-from jepaflow.tasks.faults.rules.dead_units import most_dead_layer
+from jepaflow.tasks.faults.rules.dead_units import worst_layer
 from jepaflow.tasks.faults.trace import Trace
 
 MAX_NAMED_LAYERS, MAX_NAME_LENGTH = 40, 36
@@ -62,7 +62,7 @@ def onset_curves(trace: Trace, findings: Sequence[Finding]) -> Figure:
         "Loss": [(point.step, point.loss) for point in trace.points],
         "Learning rate in force": [(point.step, point.lr) for point in trace.points],
         "Update ÷ weight, typical layer": list(zip(steps, map(update_ratio, shots), strict=True)),
-        "Dead units, worst layer": [(shot.step, most_dead_layer(shot)[1]) for shot in shots],
+        "Dead units, worst layer": [(shot.step, worst_layer(shot)[1]) for shot in shots],
         "Spread of the features": [(step, batch.spread) for step, batch in features],
         "Effective rank": [(step, batch.effective_rank) for step, batch in features],
         "Variance of the targets": [(step, batch.target_variance) for step, batch in features],

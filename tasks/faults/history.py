@@ -101,9 +101,8 @@ def learning_matrices(snapshot: Snapshot) -> dict[str, Layer]:
 
 def update_ratio(snapshot: Snapshot) -> float:
     """The update-to-weight ratio ‖Δw‖ / ‖w‖ of the median weight matrix, over one step."""
-    return (
-        median(layer.update_ratio for layer in learning_matrices(snapshot).values()) if snapshot.updates else math.nan
-    )
+    ratios = (layer.update_ratio for layer in learning_matrices(snapshot).values())
+    return median(ratios) if snapshot.updates else math.nan
 
 
 def listed(names: Iterable[str]) -> str:

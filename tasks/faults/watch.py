@@ -30,14 +30,14 @@ class LastPass:
         self._known = {id(module) for module in model.modules()}
         self._inputs: deque[Tensor] = deque(maxlen=MAX_PASSES)
         self._output: Tensor | None = None
-        self._heard = False
+        self._started = False
         self._hook = register_module_forward_hook(self._ran)
 
     def _ran(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_compiling() or (self._heard and module is not self._model):
+        if torch.compiler.is_compiling() or (self._started and module is not self._model):
             return
         if id(module) in self._known and torch.is_grad_enabled():
-            self._heard = True
+            self._started = True
             if inputs and is_plain(inputs[0]):
                 self._inputs.append(inputs[0].detach())
             if module is self._model:
@@ -46,7 +46,7 @@ class LastPass:
     def take(self) -> tuple[list[Tensor], Tensor | None]:
         taken = list(self._inputs), self._output
         self._inputs.clear()
-        self._output, self._heard = None, False
+        self._output, self._started = None, False
         return taken
 
     def close(self) -> None:

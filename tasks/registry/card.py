@@ -13,8 +13,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.errors import InputError, IntegrityError
 from jepaflow.configs.support.names import suggestion
-from jepaflow.configs.support.own_code import short_name
-from jepaflow.configs.support.stored_code import store_code, with_stored_code
+from jepaflow.configs.support.own_code import short_name, store_code, with_stored_code
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective

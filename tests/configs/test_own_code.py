@@ -5,8 +5,7 @@ import torch
 
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
-from jepaflow.configs.support.own_code import import_own, own_code_files
-from jepaflow.configs.support.stored_code import store_code, with_stored_code
+from jepaflow.configs.support.own_code import import_own, own_code_files, store_code, with_stored_code
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.cleanup.skipping import fingerprint_code

@@ -90,9 +90,8 @@ def _growing(parts: Mapping[Path, list[Path]], settle_seconds: float) -> set[Pat
 
 def arrival_notes(files: Iterable[File]) -> list[str]:
     names = sorted({file.path: file.name for file in files}.values())
-    return [f"Left for next time: {counted(len(names), 'file')} still being written ({listed(names, 20)})"] * bool(
-        names
-    )
+    note = f"Left for next time: {counted(len(names), 'file')} still being written ({listed(names, 20)})"
+    return [note] if names else []
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

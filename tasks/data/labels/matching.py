@@ -9,8 +9,8 @@ from functools import cached_property
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import counted, listed
 from jepaflow.tasks.data.files.dialect import heading_key
+from jepaflow.tasks.data.files.listing import split_word
 from jepaflow.tasks.data.images.modality import PILLOW_ENDINGS
-from jepaflow.tasks.data.labels.split_folders import split_word
 from jepaflow.tasks.data.labels.tables import FILE_COLUMN, ID_HEADING, Table
 
 EXTENSION = re.compile(rf"\.({PILLOW_ENDINGS}|tiff?|np[yz]|hea|dat|mat|[eb]df|[ct]sv)(\.gz)?$")

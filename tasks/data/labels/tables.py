@@ -94,9 +94,8 @@ def read_table(
     is_data = _names_a_sample(first, is_name) or all(NUMBER.fullmatch(cell) for cell in first if cell)
     if not repeats_header and (header is not None or is_data):
         first, body = list(header or (f"column {place + 1}" for place in range(len(first)))), rows[start:]
-    return Table(
-        str(path), _columns(path, first, body), (path,), separator, {path: used} if used and not encoding else {}
-    )
+    guessed = {path: used} if used and not encoding else {}
+    return Table(str(path), _columns(path, first, body), (path,), separator, guessed)
 
 
 def is_pattern(path: str) -> bool:

@@ -1,7 +1,8 @@
-"""Each parameter's weights, gradient and update at one step."""
+"""Each parameter's weights, gradient and update at one step, and whether the optimizer used that gradient once."""
 
+import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -92,3 +93,46 @@ class LayerProbe:
 def _in_memory_order(weight: Tensor) -> Tensor:
     """Reductions copy a channels_last kernel first, unless they are shown it as it lies."""
     return weight.permute(0, 2, 3, 1) if weight.ndim == 4 and not weight.is_contiguous() else weight
+
+
+SENTINELS = 2
+
+
+class GradientFlow:
+    """Looks at what `.grad` holds as each backward pass arrives, so it does not matter where `zero_grad` stands."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        # The smallest tensor of each part of the model: cheap to look at, and one of them is likely to be in use.
+        length = max(1, -(-len(parameters) // SENTINELS))
+        parts = (parameters[start : start + length] for start in range(0, len(parameters), length))
+        self._sentinels = [min(part, key=Tensor.numel) for part in parts]
+        self._hooks = [
+            sentinel.register_hook(functools.partial(self._arriving, index))
+            for index, sentinel in enumerate(self._sentinels)
+        ]
+        self._spent: set[int] = set()
+        self._unused: set[int] = set()
+        self._updates, self._stale, self._discarded = 0, False, False
+
+    def _arriving(self, index: int, _gradient: Tensor) -> None:
+        held = self._sentinels[index].grad
+        if held is None or not (held._nnz() if held.is_sparse else held.any()):
+            self._spent.discard(index)
+            self._discarded |= index in self._unused
+        self._unused.add(index)
+
+    def stepped(self) -> None:
+        self._updates += 1
+        self._stale |= bool(self._spent & self._unused)
+        self._spent |= self._unused
+        self._unused.clear()
+
+    def take(self) -> tuple[int, bool, bool]:
+        """Since the last call: the optimizer's steps, whether one used a stale gradient, and whether one was lost."""
+        taken = self._updates, self._stale, self._discarded
+        self._updates, self._stale, self._discarded = 0, False, False
+        return taken
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

@@ -11,8 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from jepaflow.tasks.faults import trace as limits
 from jepaflow.tasks.faults.recording.activity import Activity
-from jepaflow.tasks.faults.recording.gradient_flow import GradientFlow
-from jepaflow.tasks.faults.recording.layers import LayerProbe
+from jepaflow.tasks.faults.recording.layers import GradientFlow, LayerProbe
 from jepaflow.tasks.faults.recording.representation import EmaProbe, describe
 from jepaflow.tasks.faults.trace import Break, Crash, Overlap, Point, Snapshot, Trace, Validation, thin
 
@@ -42,9 +41,9 @@ class SnapshotSchedule:
 
     def observe(self, step: int, loss: float, lr: float) -> None:
         rise = loss - self._mean
-        surprised = rise > max(DEVIATIONS * self._deviation, abs(self._mean) / 2) or lr > 2 * self._lr
+        spiked = rise > max(DEVIATIONS * self._deviation, abs(self._mean) / 2) or lr > 2 * self._lr
         self._allowance = min(SPIKES_IN_A_ROW, self._allowance + 1 / STEPS_PER_SPIKE)
-        if surprised and self._allowance >= 1:
+        if spiked and self._allowance >= 1:
             self._allowance -= 1
             self._extra = step + 1
         self._lr = lr

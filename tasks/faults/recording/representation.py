@@ -49,7 +49,7 @@ def describe(features: Tensor, prediction: Tensor | None, target: Tensor | None)
 
 
 class EmaProbe:
-    """Made before a step. One matrix stands for the target; its online counterpart is the nearest one of the same shape."""
+    """Made before a step. One matrix stands for the target, and the nearest of its shape for the online network."""
 
     def __init__(self, followers: Iterable[Tensor], parameters: Iterable[Tensor]) -> None:
         self._target = max(followers, key=Tensor.numel)

@@ -10,26 +10,22 @@ from jepaflow.tasks.faults.trace import Snapshot
 MOSTLY_DEAD, SUDDENLY_DEAD, JUMP = 0.85, 0.75, 0.4
 
 
-def most_dead_layer(snapshot: Snapshot) -> tuple[str, float]:
+def worst_layer(snapshot: Snapshot) -> tuple[str, float]:
     """The first of the layers with the largest share of dead units."""
     shares = {name.removesuffix(".weight"): it.dead for name, it in snapshot.layers.items() if it.dead is not None}
     return max(shares.items(), key=lambda item: item[1], default=("", float("nan")))
 
 
 def _dead_since(history: History, share: float) -> list[Snapshot]:
-    return history.lasting(lambda shot: most_dead_layer(shot)[1] >= share if most_dead_layer(shot)[0] else None)
+    return history.lasting(lambda shot: worst_layer(shot)[1] >= share if worst_layer(shot)[0] else None)
 
 
 def dead_units(history: History) -> Iterator[Finding]:
     run = _dead_since(history, SUDDENLY_DEAD)
-    before = [
-        most_dead_layer(shot)[1]
-        for shot in history.snapshots
-        if run and shot.step < run[0].step and most_dead_layer(shot)[0]
-    ]
-    sudden = run and most_dead_layer(run[0])[1] - (before[-1] if before else 0) >= JUMP
+    before = [worst_layer(it)[1] for it in history.snapshots if run and it.step < run[0].step and worst_layer(it)[0]]
+    sudden = run and worst_layer(run[0])[1] - (before[-1] if before else 0) >= JUMP
     if run := run if sudden else _dead_since(history, MOSTLY_DEAD):
-        name, share = most_dead_layer(run[-1])
+        name, share = worst_layer(run[-1])
         yield Finding(
             cause="dead_units",
             severity="warning",

@@ -47,10 +47,8 @@ def vanishing_gradients(history: History) -> Iterator[Finding]:
 
     if run := history.lasting(vanishes):
         layers = learning_matrices(run[-1])
-        first, last = (
-            next(iter(layers)),
-            max(layers, key=lambda name: (layers[name].grad_norm or 0) / layers[name].norm),
-        )
+        first = next(iter(layers))
+        last = max(layers, key=lambda name: (layers[name].grad_norm or 0) / layers[name].norm)
         stall = f", and the loss went from {history.first_loss:.3g} to {history.last_loss:.3g}" if stalled else ""
         yield Finding(
             cause="vanishing_gradients",

@@ -9,7 +9,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.training import TrainConfig
 from jepaflow.tasks.faults.finding import DIVERGED, Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall, learning_matrices, median, update_ratio
-from jepaflow.tasks.faults.rules.dead_units import MOSTLY_DEAD, most_dead_layer
+from jepaflow.tasks.faults.rules.dead_units import MOSTLY_DEAD, worst_layer
 from jepaflow.tasks.faults.trace import Snapshot
 
 # Healthy steps move a matrix by 0.1 to 3% of its size, and Adam's first by up to 15%. One of 100% overwrites it.
@@ -87,10 +87,8 @@ def _harm(history: History, onset: Snapshot, largest: float) -> str | None:
     raised = onset.lr > 3 * median(history.rates[history.steps < onset.step - 2][-RECOVERY:])
     if overshot and largest >= OVERWRITING_RATIO and (early or raised):
         return f"the loss went from {before:.3g} up to {peak:.3g}"
-    name, dead = most_dead_layer(history.snapshots[-1])
-    alive_until = max(
-        (shot.step for shot in history.snapshots if most_dead_layer(shot)[1] < MOSTLY_DEAD), default=-math.inf
-    )
+    name, dead = worst_layer(history.snapshots[-1])
+    alive_until = max((it.step for it in history.snapshots if worst_layer(it)[1] < MOSTLY_DEAD), default=-math.inf)
     large = [shot.step for shot in history.snapshots if update_ratio(shot) >= LARGE_RATIO]
     if dead >= MOSTLY_DEAD and any(_explains_dead_units(step, alive_until) for step in large):
         return f"{dead:.0%} of the units of {name} died"
@@ -110,10 +108,8 @@ def lr_too_high(history: History) -> Iterator[Finding]:
     large = [snapshot for snapshot in history.snapshots if update_ratio(snapshot) >= LARGE_RATIO]
     largest = max(map(update_ratio, large), default=0.0)
     # Adam's first step is large in a healthy run too, so the trouble may begin at a later one.
-    onsets = [
-        shot for shot in large if update_ratio(shot) >= min(HUGE_RATIO, largest) or shot.step > history.steps[0] + 1
-    ]
-    onset = next(iter(onsets), None)
+    onsets = (it for it in large if update_ratio(it) >= min(HUGE_RATIO, largest) or it.step > history.steps[0] + 1)
+    onset = next(onsets, None)
     if diverged := _diverged(history):
         harm: str | None = f"the loss stopped being finite at step {history.steps[-1] + history.weights[-1]}"
     else:
@@ -123,10 +119,8 @@ def lr_too_high(history: History) -> Iterator[Finding]:
     shown = next((shot for shot in large if update_ratio(shot) >= min(OVERWRITING_RATIO, largest)), None)
     cause = f"The rate was {history.rates[-1]:.3g}"
     if shown:
-        cause = (
-            f"At a rate of {shown.lr:.3g}, step {shown.step} moved the typical weight matrix by {update_ratio(shown):.3g} "
-            "times its own size (0.001 to 0.03 is usual)"
-        )
+        moved = f"moved the typical weight matrix by {update_ratio(shown):.3g} times its own size"
+        cause = f"At a rate of {shown.lr:.3g}, step {shown.step} {moved} (0.001 to 0.03 is usual)"
     exploded = largest >= OVERWRITING_RATIO and fall(history.losses[0], history.losses.max()) < EXPLODED
     yield Finding(
         cause="lr_too_high",
@@ -157,7 +151,8 @@ def lr_too_low(history: History) -> Iterator[Finding]:
     run = tiny_updates(history)
     if history.length < MIN_STEPS or not run:
         return
-    moves = f"a step moves the typical weight matrix by {median(map(update_ratio, run)):.1e} of its size (0.001 to 0.03 is usual)"
+    ratio = median(map(update_ratio, run))
+    moves = f"a step moves the typical weight matrix by {ratio:.1e} of its size (0.001 to 0.03 is usual)"
     if never_moved(history) and not warming_up(history):
         losses = f"the loss went from {history.first_loss:.3g} to {history.last_loss:.3g} in {history.length} steps"
         yield Finding(

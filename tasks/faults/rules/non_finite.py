@@ -52,8 +52,5 @@ def non_finite(history: History) -> Iterator[Finding]:
         )
 
 
-RULE = Rule(
-    non_finite,
-    dict.fromkeys(("non_finite_input", "unstable_operation"), {"non_finite", "large_gradients"}),
-    as_symptom=dict.fromkeys(("unstable_operation", "target"), "non_finite_loss"),
-)
+_EXPLAINS = {cause: {"non_finite", "large_gradients"} for cause in ("non_finite_input", "unstable_operation")}
+RULE = Rule(non_finite, _EXPLAINS, as_symptom=dict.fromkeys(("unstable_operation", "target"), "non_finite_loss"))

@@ -38,9 +38,7 @@ def _never_rose(history: History) -> Finding | None:
     if not never_moved(history) or not (held_down or (warming_up(history) and history.finished)):
         return None
     wanted = f" of the {base:.3g} that was set" if base else ""
-    evidence = (
-        f"In {history.length} steps the schedule let the rate reach only {peak:.3g}{wanted}; the loss did not fall."
-    )
+    evidence = f"In {history.length} steps the schedule let the rate reach only {peak:.3g}{wanted}; the loss was flat."
     return _finding("never_warms_up", int(history.steps[0]), evidence, f"Shorten the warm-up. {_PACE}")
 
 
