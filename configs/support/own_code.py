@@ -1,4 +1,4 @@
-"""The user's own code, which a config names as `module:attribute`, and the files that it needs.
+"""The user's own code, named as `module:attribute`: the files that it needs, and a stored model's copy of them.
 
 A module that lies beside the config is written `/its/folder/module:attribute` once the config is loaded, so that worker
 processes and a resumed run find it from any folder.

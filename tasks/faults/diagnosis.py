@@ -53,9 +53,8 @@ def diagnose(trace: Trace) -> list[Finding]:
     findings = root_causes([finding for rule in RULES.values() for finding in rule.detect(history)])
     if not alarms(findings) and history.length < MIN_STEPS:
         evidence = f"Cannot tell: the trace has {trace.steps} steps, and most faults need {MIN_STEPS} to show."
-        findings.insert(
-            0, Finding(cause=CANNOT_TELL, severity="info", evidence=evidence, fix=Fix(text="Train longer."))
-        )
+        fix = Fix(text="Train longer.")
+        findings.insert(0, Finding(cause=CANNOT_TELL, severity="info", evidence=evidence, fix=fix))
     return findings
 
 
@@ -116,12 +115,8 @@ def root_causes(findings: Sequence[Finding]) -> list[Finding]:
         symptoms = [left.pop(other) for other in list(left) if other != place and _explains(cause, left[other])]
         names = [name for symptom in symptoms for name in (_symptom_name(symptom), *symptom.consequences)]
         severities = [it.severity for it in (cause, *symptoms) if it.site == cause.site]
-        left[place] = cause.model_copy(
-            update={
-                "severity": min(severities, key=SEVERITIES.index),
-                "consequences": tuple(dict.fromkeys([*cause.consequences, *names])),
-            }
-        )
+        severity, consequences = min(severities, key=SEVERITIES.index), dict.fromkeys([*cause.consequences, *names])
+        left[place] = cause.model_copy(update={"severity": severity, "consequences": tuple(consequences)})
     return sorted(left.values(), key=lambda finding: SEVERITIES.index(finding.severity))
 
 

@@ -77,11 +77,8 @@ class Recordings:
         signals = layout.spec.channels
         places = [find_channel(signal, recording.channels, getattr(self.config, signal)) for signal in signals]
         if lacking := [signal.upper() for signal, place in zip(signals, places, strict=True) if place is None]:
-            found = (
-                f"its channels are {listed(filter(None, recording.channels), 16)}"
-                if recording.channels
-                else "it has no signals"
-            )
+            names = listed(filter(None, recording.channels), 16)
+            found = f"its channels are {names}" if recording.channels else "it has no signals"
             raise Unusable(f"no {' or '.join(lacking)}: {found}")
         stream = recording.open(places)
         for signal, rate in zip(signals, stream.rates, strict=True):

@@ -82,11 +82,8 @@ class Text:
             texts = texts.where(texts.str.count(":") != 1, "0:" + texts)
             return pd.to_timedelta(texts).dt.total_seconds().to_numpy(np.float64)
         try:
-            return (
-                (pd.to_datetime(texts, format="ISO8601", utc=True) - pd.Timestamp(0, tz="UTC"))
-                .dt.total_seconds()
-                .to_numpy(np.float64)
-            )
+            elapsed = pd.to_datetime(texts, format="ISO8601", utc=True) - pd.Timestamp(0, tz="UTC")
+            return elapsed.dt.total_seconds().to_numpy(np.float64)
         except ValueError:
             raise ValueError(f"times like {first!r} are not seconds, h:mm:ss or ISO 8601 dates") from None
 

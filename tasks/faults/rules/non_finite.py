@@ -38,9 +38,7 @@ def non_finite(history: History) -> Iterator[Finding]:
                 severity="critical",
                 step=fatal.step,
                 evidence="The loss stopped being finite, on finite inputs and with no oversized update before it.",
-                fix=Fix(
-                    text="Look for log, sqrt or division at zero; torch.autograd.set_detect_anomaly(True) finds it."
-                ),
+                fix=Fix(text="Look for log, sqrt or division at 0; torch.autograd.set_detect_anomaly(True) finds it."),
             )
     elif breaks:
         yield Finding(
