@@ -37,7 +37,8 @@ def encoding_of(path: Path) -> str:
         if b"\0" not in block:
             while block and block.isascii() and file.tell() < MAX_SCANNED_BYTES:
                 block = file.read(HEAD_BYTES)
-            block = block.replace(b"\0", b"") + bytes(takewhile(lambda byte: byte > 127, file.read(HEAD_BYTES)))
+            rest_of_character = takewhile(lambda byte: byte > 127, file.read(HEAD_BYTES))
+            block = block.replace(b"\0", b"") + bytes(rest_of_character)
     return guess_encoding(block)
 
 
