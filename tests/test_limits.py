@@ -25,7 +25,7 @@ from jepaflow import InputError, IntegrityError
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.sharding import ShardingConfig
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.data.tables import read_table
+from jepaflow.tasks.data.labels.tables import read_table
 from jepaflow.tasks.sharding.files import split, verify
 
 cache = pathlib.Path("cache")

@@ -99,7 +99,7 @@ class RemoteExecutor:
             if waited - heard > request.patience:
                 first = request.work.job == "prepare" and not beat
                 advice = ". Start `jepaflow site serve` there, under this name and on this store" * first
-                raise SiteFailure("hang", f"it gave no sign of life for {request.patience:g} s{advice}")
+                raise SiteFailure("hang", f"it sent no heartbeat for {request.patience:g} s{advice}")
 
     def _pause(self, seconds: float) -> None:
         if self._closed.wait(seconds):

@@ -112,7 +112,7 @@ class Trained(Value):
 
 
 class Response(Value):
-    """It has at most one of the last four. With none, it is a sign of life, whose `beat` rises each time."""
+    """It has at most one of the last four. With none, it is a heartbeat, whose `beat` rises each time."""
 
     format: Literal[1] = 1
     order: Token

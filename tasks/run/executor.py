@@ -23,7 +23,7 @@ class SiteFailure(Exception):
 
 class Executor(Protocol):
     def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None, site: str = "") -> Reply:
-        """Run a job at the named site. Stop it if it passes `deadline` seconds or, without one, shows no sign of life.
+        """Run a job at the named site. Stop it if it passes `deadline` seconds or, without one, sends no heartbeat.
 
         Many threads call this at once.
         """

@@ -2,12 +2,12 @@
 
 import codecs
 import csv
+import functools
 import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -31,15 +31,15 @@ SECONDS_PER = {"ms": 1e-3, "msec": 1e-3, "milliseconds": 1e-3, "us": 1e-6, "μs"
 
 
 def encoding_of(path: Path) -> str:
-    """Guessed from the first block that is not plain ASCII, which may be far down the file."""
+    """Guessed from all that is not plain ASCII, which may be far down the file."""
     with open_plain_or_gzipped(path) as file:
-        block = file.read(HEAD_BYTES)
-        if b"\0" not in block:
-            while block and block.isascii() and file.tell() < MAX_SCANNED_BYTES:
-                block = file.read(HEAD_BYTES)
-            rest_of_character = takewhile(lambda byte: byte > 127, file.read(HEAD_BYTES))
-            block = block.replace(b"\0", b"") + bytes(rest_of_character)
-    return guess_encoding(block)
+        if b"\0" in (block := file.read(HEAD_BYTES)):
+            return guess_encoding(block)
+        words: dict[bytes, None] = {}
+        while (block := block + file.readline(HEAD_BYTES)) and file.tell() < MAX_SCANNED_BYTES:
+            words |= dict.fromkeys(() if block.isascii() else re.findall(rb"[\x80-\xff]+", block))
+            block = file.read(HEAD_BYTES)
+    return guess_encoding(b" ".join(words))
 
 
 def open_text(path: Path, encoding: str | None = None, errors: str = "replace") -> IO[str]:
@@ -47,11 +47,17 @@ def open_text(path: Path, encoding: str | None = None, errors: str = "replace") 
     return io.TextIOWrapper(open_plain_or_gzipped(path), "utf-8-sig" if name == "utf-8" else name, errors)
 
 
-def check_western(text: str) -> None:
-    """Nearly any bytes decode as Windows-1252. Other scripts then show as long runs of accents, and UTF-8 as pairs."""
-    for run in set(re.findall(r"[^\x00-\x7f]+", text)):
-        if len(run.replace("\xa0", "")) > 3 or run.encode("cp1252").decode(errors="ignore"):
-            raise UnicodeError(f"{run[:20]!r} is not Western European text")
+def western(line: str) -> str:
+    """A line that was read as Latin-1, with each word's encoding guessed: rows that two programs wrote may differ."""
+    return re.sub(r"[\x80-\xff]+", lambda word: _western(word[0].encode("latin-1")), line)
+
+
+@functools.lru_cache(maxsize=4096)
+def _western(word: bytes) -> str:
+    """Nearly any bytes decode as Windows-1252, but other scripts then show as long runs of accents."""
+    if (encoding := guess_encoding(word)) != "utf_8" and len(word.replace(b"\xa0", b"")) > 3:
+        raise UnicodeError(f"{word[:20]!r} is not Western European text")
+    return word.decode(encoding).removeprefix("\ufeff")
 
 
 def separator_of(head: str) -> str:
@@ -70,7 +76,7 @@ def separator_of(head: str) -> str:
     return " " if not agreeing(best) and agreeing(" ") == lines > 1 else best
 
 
-def rows_of(file: IO[str], separator: str, *, strict: bool = True) -> Iterator[list[str]]:
+def rows_of(file: Iterable[str], separator: str, *, strict: bool = True) -> Iterator[list[str]]:
     return csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
 
 

@@ -15,13 +15,13 @@ from jepaflow.configs.support.names import suggestion
 from jepaflow.tasks.data.files.dialect import (
     HEAD_BYTES,
     NUMBER,
-    check_western,
     clean,
     encoding_of,
     heading_key,
     open_text,
     rows_of,
     separator_of,
+    western,
 )
 from jepaflow.tasks.data.files.listing import as_text
 
@@ -77,7 +77,7 @@ def read_table(
     except InputError:
         raise
     except UnicodeError as error:
-        problem = f"not {encoding}" if encoding else "neither Unicode nor Western European, or a mixture of the two"
+        problem = f"not {encoding}" if encoding else "neither Unicode nor Western European"
         fix = "Save it as UTF-8, or set `encoding` beside its `path` in data.labels or data.group"
         raise DamagedTable(f"{path}: its text is {problem}. {fix}.") from error
     except Exception as error:  # openpyxl, zipfile and gzip each have their own
@@ -141,8 +141,9 @@ def _rows(path: Path, given: str | None) -> tuple[str | None, str | None, Iterat
     if magic == b"PK\x03\x04":
         return None, None, _sheet_rows(path)
     encoding = given or encoding_of(path)
-    separator = _checked_separator(path, encoding, guessed=not given)
-    return separator, encoding, _text_rows(path, encoding, separator)
+    by_word = not given and encoding == "cp1252"
+    separator = _checked_separator(path, "latin-1" if by_word else encoding)
+    return separator, encoding, _text_rows(path, None if by_word else encoding, separator)
 
 
 def _too_large(path: Path) -> InputError:
@@ -152,7 +153,7 @@ def _too_large(path: Path) -> InputError:
     )
 
 
-def _checked_separator(path: Path, encoding: str, *, guessed: bool) -> str:
+def _checked_separator(path: Path, encoding: str) -> str:
     """Counts first, since cells take many times the memory of their text."""
     with open_text(path, encoding, "strict") as file:
         text = file.read(HEAD_BYTES)
@@ -160,8 +161,6 @@ def _checked_separator(path: Path, encoding: str, *, guessed: bool) -> str:
             raise ValueError("it is not text")
         separator, size, rows, cells = separator_of(text), 0, 0, 0
         while text:
-            if guessed and encoding == "cp1252":
-                check_western(text)
             size, rows, cells = size + len(text), rows + text.count("\n"), cells + text.count(separator)
             if size > MAX_TABLE_BYTES or rows > MAX_ROWS or rows + cells > MAX_CELLS:
                 raise _too_large(path)
@@ -169,11 +168,11 @@ def _checked_separator(path: Path, encoding: str, *, guessed: bool) -> str:
     return separator
 
 
-def _text_rows(path: Path, encoding: str, separator: str) -> Iterator[tuple[int, Sequence[str]]]:
-    with open_text(path, encoding) as file:
+def _text_rows(path: Path, encoding: str | None, separator: str) -> Iterator[tuple[int, Sequence[str]]]:
+    with open_text(path, encoding or "latin-1") as file:
         line = 0
         try:
-            for line, row in enumerate(rows_of(file, separator, strict=False), 1):
+            for line, row in enumerate(rows_of(file if encoding else map(western, file), separator, strict=False), 1):
                 if any(row[MAX_COLUMNS:]):
                     raise _too_large(path)
                 del row[MAX_COLUMNS:]

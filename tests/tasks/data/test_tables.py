@@ -52,6 +52,15 @@ def test_the_first_accent_may_be_far_down_and_on_the_edge_of_a_block(tmp_path, e
     assert read_table(tmp_path / "a.csv").columns["label"][-1] == "é"
 
 
+@pytest.mark.parametrize("between", [0, HEAD_BYTES])
+@pytest.mark.parametrize(("first", "last"), [("utf-8", "cp1252"), ("utf-8-sig", "cp1252"), ("cp1252", "utf-8")])
+def test_rows_that_another_program_appended_may_have_another_encoding(tmp_path, first, last, between):
+    content = "id,label\n1,café\n".encode(first) + b"0,a\n" * between + "2,Größe\n".encode(last)
+    (tmp_path / "a.csv").write_bytes(content)
+    columns = read_table(tmp_path / "a.csv").columns
+    assert (columns["id"][0], columns["label"][0], columns["label"][-1]) == ("1", "café", "Größe")
+
+
 def test_a_given_encoding_is_not_overruled(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN, "cp1252")
     with pytest.raises(InputError, match="its text is not utf-8"):
@@ -84,7 +93,6 @@ def test_a_workbook_reads_like_the_clean_table_unless_two_sheets_hold_tables(tmp
         ("id;label\n1;кошка\n".encode("cp1251"), "neither Unicode nor Western"),
         ("id,label\n1,肺炎\n".encode("gbk"), "neither Unicode nor Western"),
         ("id,label\n1,正常\n".encode("shift_jis"), "neither Unicode nor Western"),
-        ("id,label\n1,café\n".encode() + "2,café\n".encode("cp1252"), "a mixture of the two.*set `encoding`"),
     ],
 )
 def test_a_table_that_cannot_be_trusted_is_refused_with_the_cause(tmp_path, content, message):

@@ -62,10 +62,10 @@ class Trained:
         measured = evaluate(self.candidate), evaluate(self.candidate.untrained())
         return {check.name: check for check in run_gate(self.folder, *measured, self.probing.gain, [], Here()).checks}
 
-    def register(self, *, promote=True, placement=None):
+    def register(self, *, promote=True, executor=None):
         config = load_config(self.run.config, {"registry.promote": promote})
         run = self.run.model_copy(update={"config": config})
-        return register(self.folder, run, self.last, placement or Here(), self.probing.heads)
+        return register(self.folder, run, self.last, executor or Here(), self.probing.heads)
 
 
 @pytest.fixture(scope="session")

@@ -112,7 +112,7 @@ def test_of_two_runs_that_finish_together_the_better_is_champion(month, lab):
             return lab.here.call(*job)
 
     with ThreadPoolExecutor(1) as thread:
-        slow = thread.submit(worse.register, placement=Slow())
+        slow = thread.submit(worse.register, executor=Slow())
         assert comparing.wait(60)
         assert better.register().promoted
         finished.set()

@@ -34,7 +34,7 @@ SMALL = {
 
 
 class InThisProcess:
-    """A placement without workers. Jobs take turns, since they seed a generator that threads share."""
+    """An executor without workers. Jobs take turns, since they seed a generator that threads share."""
 
     turn = threading.Lock()
 

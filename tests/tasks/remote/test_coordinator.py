@@ -168,7 +168,7 @@ def test_an_old_sign_of_life_does_not_keep_a_site_alive(study, remote):
     with (
         contextlib.closing(RemoteExecutor(study.config({"runner.patience": 0.4}))) as executor,
         answering(study, "south", beat),
-        pytest.raises(SiteFailure, match="no sign of life"),
+        pytest.raises(SiteFailure, match="no heartbeat"),
     ):
         executor.call("train", site_request(folder, read_journal(folder), 1), SiteReply, None, "south")
     assert not [path for path in SiteFolder(study.url, "south").paths() if path.startswith("orders/")]
