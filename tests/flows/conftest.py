@@ -63,9 +63,9 @@ def command():
 @pytest.fixture(scope="session")
 def eventually():
     def wait(condition, seconds=120, pause=0.02):
-        give_up = time.monotonic() + seconds
+        deadline = time.monotonic() + seconds
         while not (value := condition()):
-            assert time.monotonic() < give_up, "it never happened"
+            assert time.monotonic() < deadline, f"the condition was not met within {seconds} s"
             time.sleep(pause)
         return value
 
@@ -74,7 +74,7 @@ def eventually():
 
 @pytest.fixture(scope="session")
 def prefect_api():
-    def ask(url, path, body=None):
+    def call(url, path, body=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"{url}/api/{path}", data, {"Content-Type": "application/json"})
         for tries_left in reversed(range(6)):
@@ -87,7 +87,7 @@ def prefect_api():
                 time.sleep(0.5)
         return None
 
-    return ask
+    return call
 
 
 @pytest.fixture(scope="session")
@@ -109,7 +109,7 @@ def processes_of():
 
 @pytest.fixture(scope="module")
 def receiver():
-    """A webhook on loopback. It keeps the `posts`, and gives the `answers` in turn, then 200."""
+    """A webhook on loopback. It keeps the `posts`, and responds with each status code in `answers`, then 200."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

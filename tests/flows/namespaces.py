@@ -1,4 +1,4 @@
-"""Machines for tests: Linux namespaces on a private network that has no route out.
+"""Hosts for tests: Linux namespaces on a private network that has no route out.
 
 Each host has its own network, processes, mounts, name and HOME. It is held open by a shell that reads a pipe from the
 test, so everything on it ends with the test, however that ends. No privileges are needed.
@@ -82,13 +82,13 @@ class Host:
         _check(*self.enter, "mount", "-t", "tmpfs", "tmpfs", folder)
 
     def cut(self):
-        """Pull its cable. Its processes go on."""
+        """Take its network link down. Its processes keep running."""
         _check(*self._hub, "ip", "link", "set", self._link, "down")
 
-    def mend(self):
+    def reconnect(self):
         _check(*self._hub, "ip", "link", "set", self._link, "up")
 
-    def power_off(self):
+    def shut_down(self):
         if self._holder.returncode is None:
             self._holder.communicate()
             for process in self._started:
@@ -113,5 +113,5 @@ def network(folder):
         yield add_host
     finally:
         for host in hosts:
-            host.power_off()
+            host.shut_down()
         holder.communicate()

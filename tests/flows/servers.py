@@ -18,7 +18,7 @@ import pytest
 LOOPBACK = "127.0.0.1"
 SEAWEEDFS = Path(__file__).resolve().parents[2] / "build" / "seaweedfs" / "bin"
 # Ends the server's process group when our end of its stdin closes, which happens even if the tests are killed.
-TETHER = 'exec 3<&0; (read -r _ <&3; kill -{signal} 0) & exec "$@"'
+STOP_WITH_PARENT = 'exec 3<&0; (read -r _ <&3; kill -{signal} 0) & exec "$@"'
 
 
 def free_ports(count):
@@ -35,7 +35,7 @@ def program(name, *folders):
 class Server:
     """Entering starts it, and leaving removes its data. `stop` is a crash, not a shutdown."""
 
-    ending = signal.SIGKILL
+    stop_signal = signal.SIGKILL
 
     def __init__(self):
         self.folder, self.process, self.options = Path(tempfile.mkdtemp(prefix="jepaflow-server-")), None, {}
@@ -56,7 +56,7 @@ class Server:
         log = self.folder / "log"
         with log.open("a") as output:
             self.process = subprocess.Popen(
-                ["sh", "-c", TETHER.format(signal=self.ending.name[3:]), "sh", *self.command],
+                ["sh", "-c", STOP_WITH_PARENT.format(signal=self.stop_signal.name[3:]), "sh", *self.command],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -65,15 +65,15 @@ class Server:
                 start_new_session=True,
                 **self.options,
             )
-        give_up = time.monotonic() + 180
-        while not self.answers():
-            assert self.process.poll() is None and time.monotonic() < give_up, log.read_text()[-3000:]
+        deadline = time.monotonic() + 180
+        while not self.is_ready():
+            assert self.process.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
             time.sleep(0.2)
 
     def stop(self):
         if self.process:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, self.ending)
+                os.killpg(self.process.pid, self.stop_signal)
             self.process.wait()
             self.process.stdin.close()
             self.process = None
@@ -92,7 +92,7 @@ class S3Server(Server):
 
     Only the S3 port listens on `host`; the others stay on loopback. `inside` is a command prefix that enters a network
     namespace, and `host` may then be one of its addresses. `users` maps further names to SeaweedFS actions, such as
-    "Read:jepaflow/requests/*", and `environment(name)` has their keys.
+    "Read:jepaflow/study/shelves/*", and `environment(name)` has their keys.
     """
 
     bucket = "jepaflow"
@@ -151,24 +151,24 @@ class S3Server(Server):
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         }
 
-    def answers(self):
+    def is_ready(self):
         """Once it takes an upload, which needs all of its parts."""
 
-        def ask(method, path, *more):
+        def request(method, path, *more):
             signed = ["--aws-sigv4", "aws:amz:us-east-1:s3", "--user", ":".join(self.keys["admin"])]
             quiet = ["--silent", "--fail", "--noproxy", "*", "--max-time", "20", "--output", os.devnull]
             unhashed = ["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
             line = [self.curl, *signed, *quiet, *unhashed, "--request", method, *more, f"{self.endpoint}/{path}"]
             return subprocess.run([*self.inside, *line]).returncode == 0
 
-        ask("PUT", self.bucket)
-        return ask("PUT", f"{self.bucket}/ready", "--data", "yes") and ask("DELETE", f"{self.bucket}/ready")
+        request("PUT", self.bucket)
+        return request("PUT", f"{self.bucket}/ready", "--data", "yes") and request("DELETE", f"{self.bucket}/ready")
 
 
 class PostgresServer(Server):
     """One empty database, at `url`, which holds the `password`."""
 
-    ending = signal.SIGQUIT  # its own crash, which takes its children and its shared memory along
+    stop_signal = signal.SIGQUIT  # its own crash, which takes its children and its shared memory along
 
     def __init__(self):
         versions = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
@@ -192,6 +192,6 @@ class PostgresServer(Server):
     def environment(self):
         return {"MLFLOW_TRACKING_URI": self.url}
 
-    def answers(self):
+    def is_ready(self):
         ready = [self.programs / "pg_isready", "--quiet", "--host", LOOPBACK, "--port", str(self.port)]
         return subprocess.run(ready).returncode == 0
