@@ -154,7 +154,6 @@ def test_a_collapsing_run_stops_early_and_registers_nothing(workspace, small, pr
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_without_labels_a_better_model_takes_the_alias_and_a_worse_one_does_not(workspace, small):
     def run(steps):
         return jepaflow.run(small("unlabelled", data={"labels": "none"}, train={"steps": steps}))
@@ -178,9 +177,9 @@ def test_too_little_data_is_inconclusive_and_exits_3(workspace, command, tmp_pat
 def test_bad_data_is_exit_2_and_leaves_no_run(workspace, command, tmp_path):
     (tmp_path / "a.png").write_text("not a picture")
     before = workspace.runs()
-    exit_code, answer = command("run", "images", "--data", tmp_path)
+    exit_code, output = command("run", "images", "--data", tmp_path)
     assert (exit_code, workspace.runs()) == (2, before)
-    assert "a.png" in answer["error"]
+    assert "a.png" in output["error"]
 
 
 def test_a_dry_run_says_what_it_picked_and_records_nothing(workspace, tmp_path):

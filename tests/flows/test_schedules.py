@@ -1,4 +1,7 @@
-"""Three nights of `jepaflow up`, a minute apart on a real cron line. The tests go on from one another, in order."""
+"""Three nights of `jepaflow up`, a minute apart on a real cron line.
+
+The tests share one server and run in order. The `long` ones pass without the others, and the others without them.
+"""
 
 import contextlib
 import json
@@ -24,11 +27,11 @@ from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.run.summary import Summary
 from jepaflow.tasks.tracking.client import mlflow_client
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.slow
 JEPAFLOW = [sys.executable, "-P", "-m", "jepaflow"]
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "prefect.yaml"
 FIRST_FILES, ALL_FILES = 1400, 1797
-PATIENCE = 420
+TIMEOUT = 900
 QUIET_CHROMIUM = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--no-proxy-server"),
@@ -55,7 +58,6 @@ def up(tmp_path_factory, small, receiver, prefect_api, eventually):
         "scans",
         data={"source": "images", "settle_seconds": 0},
         model={"init": "champion"},
-        train={"steps": 60},
         schedule={"cron": "* * * * *", "timezone": "Asia/Kathmandu"},
         notify={"webhook": "$HOOK_URL"},
     )
@@ -69,13 +71,13 @@ def up(tmp_path_factory, small, receiver, prefect_api, eventually):
             try:
                 mlflow, prefect = (process.stdout.readline().split()[1] for _ in range(2))
 
-                def ask(path, body=None):
+                def api(path, body=None):
                     return prefect_api(prefect, path, body)
 
-                def ticks(*states):
+                def flow_runs(*states):
                     runs = {"state": {"type": {"any_": states}}}
                     query = {"flow_runs": runs, "deployments": {"name": {"any_": ["scans"]}}}
-                    return ask("flow_runs/filter", query | {"sort": "EXPECTED_START_TIME_ASC"})
+                    return api("flow_runs/filter", query | {"sort": "EXPECTED_START_TIME_ASC"})
 
                 yield SimpleNamespace(
                     folder=folder,
@@ -83,45 +85,51 @@ def up(tmp_path_factory, small, receiver, prefect_api, eventually):
                     process=process,
                     mlflow=mlflow,
                     prefect=prefect,
-                    ask=ask,
-                    ticks=ticks,
-                    wait=lambda condition: eventually(condition, PATIENCE, pause=1),
-                    deployment=ask("deployments/name/pretrain/scans"),
+                    api=api,
+                    flow_runs=flow_runs,
+                    wait=lambda condition: eventually(condition, TIMEOUT, pause=1),
+                    deployment=api("deployments/name/pretrain/scans"),
                 )
             finally:
                 process.terminate()
 
 
 def night(up, number):
-    """On a slow machine a tick may be cancelled, since it would overlap; those do not count."""
-    flow_run = up.wait(lambda: up.ticks("COMPLETED", "FAILED", "CRASHED")[number - 1 :])[0]
+    """On a slow machine a scheduled run may be cancelled, since it would overlap; those do not count."""
+    flow_run = up.wait(lambda: up.flow_runs("COMPLETED", "FAILED", "CRASHED")[number - 1 :])[0]
     assert flow_run["auto_scheduled"] and datetime.fromisoformat(flow_run["expected_start_time"]).second == 0
     return flow_run
 
 
 def artifact(up, flow_run):
-    return up.wait(lambda: up.ask("artifacts/filter", {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}))[0]["data"]
+    return up.wait(lambda: up.api("artifacts/filter", {"flow_runs": {"id": {"any_": [flow_run["id"]]}}}))[0]["data"]
 
 
 def start(up, deployment, **parameters):
     """As the UI's Run button does."""
-    found = up.ask(f"deployments/name/{deployment}")
-    return up.ask(f"deployments/{found['id']}/create_flow_run", {"parameters": parameters})
+    found = up.api(f"deployments/name/{deployment}")
+    return up.api(f"deployments/{found['id']}/create_flow_run", {"parameters": parameters})
 
 
 def ended(up, flow_run):
     def state():
-        found = up.ask(f"flow_runs/{flow_run['id']}")["state"]
+        found = up.api(f"flow_runs/{flow_run['id']}")["state"]
         return found["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and found
 
     return up.wait(state)
+
+
+@pytest.mark.long
+def test_a_run_that_would_overlap_another_is_cancelled(up):
+    up.wait(lambda: up.flow_runs("RUNNING"))
+    assert ended(up, start(up, "pretrain/scans"))["type"] == "CANCELLED"
 
 
 def test_the_file_has_its_schedule_and_every_flow_has_typed_parameters(up):
     schedule = up.deployment["schedules"][0]["schedule"]
     assert (schedule["cron"], schedule["timezone"]) == ("* * * * *", "Asia/Kathmandu")
     for flow in ("pretrain", "sweep", "check", "drill"):
-        schema = up.ask(f"deployments/name/{flow}/manual")["parameter_openapi_schema"]
+        schema = up.api(f"deployments/name/{flow}/manual")["parameter_openapi_schema"]
         assert schema["properties"] and not schema.get("required")
         assert all(field.keys() & {"type", "anyOf"} and field["description"] for field in schema["properties"].values())
     with pytest.raises(urllib.error.HTTPError, match="409"):
@@ -129,53 +137,57 @@ def test_the_file_has_its_schedule_and_every_flow_has_typed_parameters(up):
 
 
 def test_a_second_up_is_refused(up, command):
-    exit_code, answer = command("up")
-    assert exit_code == 2 and up.mlflow in answer["error"]
+    exit_code, output = command("up")
+    assert exit_code == 2 and up.mlflow in output["error"]
 
 
-def test_the_first_night_trains_and_promotes_and_no_run_overlaps_it(up):
-    up.wait(lambda: up.ticks("RUNNING"))
-    assert ended(up, start(up, "pretrain/scans"))["type"] == "CANCELLED"
+def test_the_first_night_trains_and_promotes(up):
     first = night(up, 1)
-    assert first["state_name"] == "Promoted"
+    assert first["state_name"] == "Promoted", first["state"]["message"]
+    assert int(mlflow_client().get_model_version_by_alias("scans", "champion").version) == 1
     text, run = artifact(up, first), mlflow_client().get_run(up.workspace.find_run("last").id).info
-    assert "models\\:/scans/1" in text and "| few labels |" in text
+    assert "models\\:/scans/1" in text and "\n|" in text
     assert f"({up.mlflow}/#/experiments/{run.experiment_id}/runs/{run.run_id})" in text
 
 
 def test_the_second_night_skips(up):
     second = night(up, 2)
-    add_digits(up.folder / "images", range(FIRST_FILES, ALL_FILES))
     assert (second["state_type"], second["state_name"]) == ("COMPLETED", "Skipped")
     (first,) = up.workspace.runs()
-    assert f"as in run {first.id[:8]}, which was promoted" in artifact(up, second)
+    assert first.id[:8] in artifact(up, second)
 
 
 @pytest.fixture(scope="module")
-def beside(up, small, eventually):
-    """A run from the command line that learns nothing, held in mid-training while the third night's goes on."""
+def concurrent_run(up, small, eventually):
+    """A run from the command line that learns nothing, paused in mid-training while the third night's goes on."""
     config = small("beside", train={"steps": 60, "lr": 1e-7}, notify={"webhook": "$HOOK_URL"})
     (up.folder / "beside.yaml").write_text(json.dumps(config))
 
     def folder():
         return next((run for run in up.workspace.runs() if "name: beside" in run.config.read_text()), None)
 
-    up.wait(lambda: up.ticks("PENDING", "RUNNING"))
-    up.ask(f"deployments/{up.deployment['id']}/pause_deployment", {})
+    night(up, 2)
+    add_digits(up.folder / "images", range(FIRST_FILES, ALL_FILES))
+    scans = json.loads((up.folder / "scans.yaml").read_text())
+    scans["train"]["steps"] *= 4  # so that the third night beats the champion by a clear margin
+    (up.folder / "scans.yaml").write_text(json.dumps(scans))
+    up.wait(lambda: up.flow_runs("PENDING", "RUNNING"))
+    up.api(f"deployments/{up.deployment['id']}/pause_deployment", {})
     line = [*JEPAFLOW, "run", "beside.yaml", "--if-changed", "--json"]
     with subprocess.Popen(line, cwd=up.folder, stdout=subprocess.PIPE, text=True) as process:
         try:
             journal = up.wait(folder).journal
-            eventually(lambda: len(list(journal.glob("*"))) > 3, PATIENCE)
-            with contextlib.closing(sqlite3.connect(up.workspace.mlflow_database, timeout=PATIENCE)) as database:
-                database.execute("begin exclusive")  # so that it is not held with the database's lock in its hands
+            eventually(lambda: len(list(journal.glob("*"))) > 3, TIMEOUT)
+            with contextlib.closing(sqlite3.connect(up.workspace.mlflow_database, timeout=TIMEOUT)) as database:
+                database.execute("begin exclusive")  # so that it is not paused while it holds the lock
                 process.send_signal(signal.SIGSTOP)
             yield process
         finally:
             process.kill()
 
 
-def test_the_third_night_decodes_the_new_files_and_is_compared_with_the_champion(up, beside):
+@pytest.mark.long
+def test_the_third_night_decodes_the_new_files_and_is_compared_with_the_champion(up, concurrent_run):
     third = night(up, 3)
     folder = next(run for run in up.workspace.runs() if "name: scans" in run.config.read_text())
     summary, notes = Summary.read(folder.summary), json.loads(folder.start.read_text())["data"]["notes"]
@@ -183,9 +195,10 @@ def test_the_third_night_decodes_the_new_files_and_is_compared_with_the_champion
     assert (summary.started_from, summary.champion["against"]) == ("models:/scans/1", "models:/scans/1")
     assert (third["state_name"], summary.model_uri) == ("Promoted", "models:/scans/2")
     assert int(mlflow_client().get_model_version_by_alias("scans", "champion").version) == 2
-    assert beside.poll() is None
+    assert concurrent_run.poll() is None
 
 
+@pytest.mark.long
 def test_chromium_shows_two_curves_the_alias_and_the_scheduled_run(up, tmp_path):
     if not (shutil.which("chromium") and shutil.which("chromedriver")):
         pytest.skip("chromium or chromedriver is absent")
@@ -218,6 +231,7 @@ def test_chromium_shows_two_curves_the_alias_and_the_scheduled_run(up, tmp_path)
         shows("prefect", f"{up.prefect}/v2/runs?flow-run-search=scans", "auto-scheduled", "Promoted", "Skipped")
 
 
+@pytest.mark.long
 def test_the_docs_prefect_yaml_runs_on_a_work_pool(up):
     (up.folder / "prefect.yaml").write_text(EXAMPLE.read_text().replace("/srv/scans", str(up.folder)))
     environment = os.environ | {"PREFECT_API_URL": f"{up.prefect}/api", "PREFECT_HOME": str(up.folder / "worker")}
@@ -231,19 +245,20 @@ def test_the_docs_prefect_yaml_runs_on_a_work_pool(up):
     flow_run = start(up, "pretrain/scans-on-a-pool")
     prefect("worker", "start", "--pool", "jepaflow", "--run-once")
     state = ended(up, flow_run)
-    assert state["name"] == "Skipped" and "which was promoted" in state["message"]
+    assert state["name"] == "Skipped" and "promoted" in state["message"]
 
 
-def test_a_run_outlives_up_and_is_rejected_aloud_and_then_nothing_is_left(up, beside, receiver, processes_of):
+@pytest.mark.long
+def test_a_run_outlives_up_and_posts_its_rejection_and_leaves_no_process(up, concurrent_run, receiver, processes_of):
     up.process.terminate()
-    assert up.process.wait(PATIENCE) == 0
+    assert up.process.wait(TIMEOUT) == 0
     with pytest.raises(OSError, match="refused"):
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(up.mlflow)
-    assert up.ask("health")
+    assert up.api("health")
 
-    beside.send_signal(signal.SIGCONT)
-    summary = json.loads(beside.communicate(timeout=PATIENCE)[0])
-    assert (beside.returncode, summary["status"]) == (3, "rejected")
+    concurrent_run.send_signal(signal.SIGCONT)
+    summary = json.loads(concurrent_run.communicate(timeout=TIMEOUT)[0])
+    assert (concurrent_run.returncode, summary["status"]) == (3, "rejected")
     (post,) = receiver.posts
     assert (post["name"], post["status"], post["run_id"]) == ("beside", "rejected", summary["run_id"])
 

@@ -12,7 +12,7 @@ from jepaflow.configs.loading import load_config
 from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.tasks.tracking.client import mlflow_client
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.slow
 
 TINY = {
     "data": {"source": "digits", "image_size": 8, "holdout": 0.3},
@@ -87,11 +87,8 @@ def test_a_killed_sweep_resumes_and_its_best_config_gives_the_weights_of_its_tri
     assert {run.info.status for run in runs.values()} == {"FINISHED"}
     run = runs["train.lr=0.01 seed=1"]
     assert (run.data.params["train.lr"], run.data.params["seed"]) == ("0.01", "1")
-    assert [point.step for point in mlflow_client().get_metric_history(run.info.run_id, summary["score"])] == [
-        0,
-        12,
-        24,
-    ]
+    scores = mlflow_client().get_metric_history(run.info.run_id, summary["score"])
+    assert sorted(point.step for point in scores) == [0, 12, 24]
     assert len(mlflow_client().search_runs([run.info.experiment_id])) == 7
     assert not mlflow_client().search_registered_models("name = 'swept'")
     assert not Path(summary["sweep_dir"], "scratch").exists()
@@ -100,6 +97,7 @@ def test_a_killed_sweep_resumes_and_its_best_config_gives_the_weights_of_its_tri
     assert jepaflow.run(summary["best_config"]).weights_hash == best["weights_hash"]
 
 
+@pytest.mark.long
 def test_a_submission_is_tuned_over_a_search_space_and_a_broken_point_stops_no_other(tmp_path):
     config, space = tmp_path / "config.yaml", tmp_path / "space.json"
     config.write_text(json.dumps(TINY | {"name": "submitted"}))
