@@ -19,11 +19,10 @@ from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.experiments.drill.case import HEALTHY, Pair
+from jepaflow.tasks.experiments.drill.cases import HEALTHY, WORKLOADS, Pair
 from jepaflow.tasks.experiments.drill.plan import plan
 from jepaflow.tasks.experiments.drill.score import cured, score
-from jepaflow.tasks.experiments.drill.trial import run_pair
-from jepaflow.tasks.experiments.drill.workloads import WORKLOADS
+from jepaflow.tasks.experiments.drill.training import run_pair
 from jepaflow.tasks.faults.watch import watch
 from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast

@@ -13,7 +13,7 @@ from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.experiments.sweep.rounds import objective_after, rounds_of
+from jepaflow.tasks.experiments.trial import objective_after, rounds_of
 from jepaflow.tasks.federation.attempts import DOWN, ask_site
 from jepaflow.tasks.federation.loop import TrainSites, train_in_turn
 from jepaflow.tasks.federation.planning import plan_run

@@ -8,10 +8,9 @@ from prefect.utilities.annotations import quote
 from jepaflow.configs.schema import Config
 from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.flows.runtime.prefect_ui import mlflow_link, show_summary
-from jepaflow.tasks.experiments.check.cells import Matrix
+from jepaflow.tasks.experiments.check.matrix import Matrix, log_check
 from jepaflow.tasks.experiments.check.plan import Options, plan
 from jepaflow.tasks.experiments.check.task import examine, prepare_workloads
-from jepaflow.tasks.experiments.check.tracking import log_check
 from jepaflow.tasks.run.environment import usable_cores
 
 

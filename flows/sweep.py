@@ -22,12 +22,11 @@ from jepaflow.configs.support.text import counted, printable
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.flows.runtime.prefect_ui import mlflow_link, show_summary
-from jepaflow.tasks.experiments.sweep.plan import Plan
+from jepaflow.tasks.experiments.sweep.plan import Plan, cached_result
 from jepaflow.tasks.experiments.sweep.points import sweep_points, with_one_thread
-from jepaflow.tasks.experiments.sweep.results import TrialResult, kept_result
-from jepaflow.tasks.experiments.sweep.start import beginnings
 from jepaflow.tasks.experiments.sweep.task import compare, plan_trials, train_trial
 from jepaflow.tasks.experiments.sweep.tracking import SweepMirror
+from jepaflow.tasks.experiments.trial import TrialResult
 from jepaflow.tasks.run.environment import sites_at_once
 from jepaflow.tasks.run.executor import Executor
 from jepaflow.tasks.training.environment import current_environment
@@ -61,7 +60,7 @@ def sweep(
     points = sweep_points(base, grid or (), search_space, trials, seeds)
     # No run's folder tells gc what data the trials need.
     with locked(workspace.lock("cache"), shared=True), executor_for(with_one_thread(base)) as executor:
-        plan = plan_trials(base, quote(points), seeds, beginnings(workspace.cache))
+        plan = plan_trials(base, quote(points), seeds)
         with _tracked(plan, executor, fresh) as mirror:
             results = _run_trials(plan, executor, mirror)
             summary = compare(quote(plan), quote(results), mirror.run_id, quote(mirror.children))  # type: ignore[call-overload]
@@ -89,13 +88,13 @@ def _tracked(plan: Plan, executor: Executor, fresh: bool) -> Iterator[SweepMirro
         except BaseException as error:
             executor.close()
             print("The finished trials are kept: the same command goes on from here.", file=sys.stderr)
-            mirror.break_off(error)
+            mirror.abort(error)
             raise
 
 
 def _run_trials(plan: Plan, executor: Executor, mirror: SweepMirror) -> dict[str, TrialResult]:
-    """By the trials' keys. Those that any sweep of the workspace has finished are not taken again."""
-    results = {planned.key: result for planned in plan.trials if (result := kept_result(planned))}
+    """By the trials' keys. Those that any sweep of the workspace has finished are not run again."""
+    results = {planned.key: result for planned in plan.trials if (result := cached_result(planned))}
     waiting = collections.deque(planned for planned in plan.trials if planned.key not in results)
     workers, running = _at_once(plan), 0
     executor.limit(workers)
@@ -107,7 +106,7 @@ def _run_trials(plan: Plan, executor: Executor, mirror: SweepMirror) -> dict[str
             planned, running = waiting.popleft(), running + 1
             named = train_trial.with_options(task_run_name=planned.name.replace("{", "{{").replace("}", "}}"))
             named.submit(quote(plan), quote(planned), executor).add_done_callback(ended.put)  # type: ignore[call-overload]
-        mirror.keep_up(results)  # while the trials train
+        mirror.try_send(results)  # while the trials train
         (planned, result), running = ended.get().result(), running - 1
         results[planned.key] = result
         print(printable(f"{len(results)}/{len(plan.trials)} {planned.name}: {result}"), file=sys.stderr)

@@ -24,7 +24,7 @@ from jepaflow.tasks.training.loop import train
 
 WARM_UP_STEPS = 2
 TIMED_STEPS = 10
-LONGEST_TIMING = 3.0
+MAX_TIMING_SECONDS = 3.0
 # Measured with the presets on two cores: start-up, evaluation and registration; and what a round costs besides steps.
 FIXED_SECONDS = 20
 ROUND_SECONDS = 0.5
@@ -78,6 +78,6 @@ def _time_a_step(run: Run) -> float:
     for step in train(replace(training, learning_rate=lambda step: 0.0), range(steps)):
         step.outcome.loss.item()  # waits for the device
         times.append(time.perf_counter())
-        if len(times) > WARM_UP_STEPS and times[-1] - times[0] > LONGEST_TIMING:
+        if len(times) > WARM_UP_STEPS and times[-1] - times[0] > MAX_TIMING_SECONDS:
             break
     return (times[-1] - times[WARM_UP_STEPS - 1]) / (len(times) - WARM_UP_STEPS)

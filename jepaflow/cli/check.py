@@ -10,7 +10,7 @@ from jepaflow.cli.run import Repeated
 if TYPE_CHECKING:
     from rich.console import Group
 
-    from jepaflow.tasks.experiments.check.cells import Matrix
+    from jepaflow.tasks.experiments.check.matrix import Matrix
 
 
 def check(

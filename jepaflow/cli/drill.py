@@ -18,17 +18,17 @@ def drill(*, runs: int | None = None, seed: int = 0, data: Repeated = ()) -> Res
     Parameters
     ----------
     runs
-        Faulty runs, each with a healthy twin; a pair takes about 3 seconds. By default, one for each fault.
+        Faulty runs, each with a healthy control; a pair takes about 3 seconds. By default, one for each fault.
     seed
         Draws each run's model, strength, onset and distraction.
     data
         Images with classes to train on; by default `digits`. May be repeated.
     """
     from jepaflow.flows.runtime.session import prefect_session
-    from jepaflow.tasks.experiments.drill.options import checked_options
+    from jepaflow.tasks.experiments.drill.plan import checked_options
 
     runs, sources = checked_options(runs, data)
-    print(f"Training {runs} faulty runs and their healthy twins.", file=sys.stderr)
+    print(f"Training {runs} faulty runs and their healthy controls.", file=sys.stderr)
     with prefect_session():
         from jepaflow.flows.drill import drill as flow
 
@@ -40,7 +40,7 @@ def _text(score: "Score", run_id: str) -> "Group":
     from rich.console import Group
 
     from jepaflow.cli.run import table
-    from jepaflow.tasks.experiments.drill.wording import COLUMNS, false_alarms, score_rows
+    from jepaflow.tasks.experiments.drill.score import COLUMNS, false_alarms, score_rows
 
     return Group(
         table(COLUMNS, score_rows(score)),

@@ -62,7 +62,7 @@ def sweep(
     if config and workload:
         raise InputError(f"--workload: takes the place of a config. Give {config} or {workload}, not both.")
     base = resolve_config(load_workload(workload, ()) if workload else config, data, set)
-    sweep_points(base, grid, search_space, trials, seeds)  # a mistake is told before any server starts
+    sweep_points(base, grid, search_space, trials, seeds)  # bad input is refused before any server starts
     with (
         executor_for(with_one_thread(base)),
         prefect_session(lambda: importlib.import_module("jepaflow.flows.sweep")),

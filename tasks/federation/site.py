@@ -23,8 +23,7 @@ from jepaflow.tasks.training.assembly import Seeds, assemble
 from jepaflow.tasks.training.device import keep_freed_memory
 from jepaflow.tasks.training.distributed.ranks import RankContext, RankFailure, lead
 from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS
-from jepaflow.tasks.training.loop import Training
-from jepaflow.tasks.training.proximal import Proximal
+from jepaflow.tasks.training.loop import Proximal, Training
 from jepaflow.tasks.training.recorded import Recorded, train_recorded
 
 
@@ -38,7 +37,7 @@ class LocalResult:
     recorded: Recorded
 
 
-class _RankOrder(Value):
+class _RankRequest(Value):
     run: Run
     request: SiteRequest
 
@@ -77,16 +76,16 @@ def train_site(request: SiteRequest, heartbeat: Heartbeat) -> SiteReply:
 def train_locally(run: Run, request: SiteRequest, heartbeat: Heartbeat) -> LocalResult:
     """Train without storing anything, as the audit's replay does too."""
     ranks = run.environment.ranks
-    order = _RankOrder(run=run, request=request).model_dump_json() if ranks > 1 else ""
+    message = _RankRequest(run=run, request=request).model_dump_json() if ranks > 1 else ""
     try:
-        return _train(run, request, heartbeat, lead(f"{__name__}:follow_round", order, ranks, heartbeat))
+        return _train(run, request, heartbeat, lead(f"{__name__}:follow_round", message, ranks, heartbeat))
     except RankFailure as failure:
         raise SiteFailure("crash" if failure.died else "error", str(failure)) from None
 
 
-def follow_round(order: str, rank_context: RankContext) -> str | None:
+def follow_round(message: str, rank_context: RankContext) -> str | None:
     """The same round in a rank other than 0."""
-    given = _RankOrder.model_validate_json(order)
+    given = _RankRequest.model_validate_json(message)
     return _train(given.run, given.request, lambda: None, rank_context).recorded.error
 
 

@@ -41,7 +41,7 @@ def autocast(precision: str, device: torch.device) -> Precision:
 
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-LARGEST_REUSED_BLOCK = 32 << 20  # the most that glibc allows
+MAX_REUSED_BLOCK = 32 << 20  # the most that glibc allows
 MAX_KEPT = 256 << 20
 
 
@@ -49,5 +49,5 @@ def keep_freed_memory() -> None:
     """By default glibc returns each step's activations to the kernel; faulting them in again is a sixth of a step."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED_BLOCK)
+        mallopt(M_MMAP_THRESHOLD, MAX_REUSED_BLOCK)
         mallopt(M_TRIM_THRESHOLD, MAX_KEPT)

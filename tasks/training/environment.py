@@ -50,7 +50,7 @@ def _ranks(config: Config, device: torch.device) -> int:
         ranks, here = torchrun.ranks, torchrun.local_ranks
     if config.train.batch_size < MIN_ROWS * ranks:
         raise InputError(
-            f"train.batch_size: {ranks} ranks share each batch, and {config.train.batch_size} samples do not go round. "
+            f"train.batch_size: {ranks} ranks share each batch, and {config.train.batch_size} samples are too few. "
             f"Set it to {MIN_ROWS * ranks} or more, or lower train.ranks."
         )
     if ranks > 1 and device.type == "mps":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Generator
+from torch import Generator, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from jepaflow.models.batch import Batch
@@ -37,6 +37,22 @@ class Step:
     outcome: Outcome
     lr: float
     ema_momentum: float | None
+
+
+class Proximal:
+    """FedProx (Li et al., 2020): add μ/2 · ‖w − w₀‖² to a site's loss, w₀ being the round's global weights.
+
+    Adds the term's gradient, μ · (w − w₀), once a step, however many backward passes the objective makes.
+    """
+
+    def __init__(self, model: nn.Module, strength: float) -> None:
+        self.strength = strength
+        self.anchors = [(weight, weight.detach().clone()) for weight in model.parameters() if weight.requires_grad]
+
+    def __call__(self) -> None:
+        for weight, anchor in self.anchors:
+            if weight.grad is not None:
+                weight.grad.add_(weight.detach() - anchor, alpha=self.strength)
 
 
 def train(training: Training, steps: range) -> Iterator[Step]:

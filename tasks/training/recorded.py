@@ -1,28 +1,37 @@
-"""A site's round of training, with what the fault rules need written down as it goes."""
+"""A site's round of training, recording what the fault rules need: the steps, the held-out loss and any leakage."""
 
+import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.training import Injection
+from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.tasks.faults.recording.recorder import Recorder
 from jepaflow.tasks.faults.recording.representation import mean_cosine
-from jepaflow.tasks.faults.trace import Coverage, Trace
+from jepaflow.tasks.faults.recording.split import duplicates
+from jepaflow.tasks.faults.trace import Coverage, Overlap, Trace
 from jepaflow.tasks.training import loop
 from jepaflow.tasks.training.batches import SampleSource
-from jepaflow.tasks.training.held_out import check_split, validate, validation_due
 from jepaflow.tasks.training.injection.registry import inject_faults
 from jepaflow.tasks.training.loop import Step, Training
 from jepaflow.tasks.training.optimizers.base import Optimizer, StepContext
 
 # At every step, the cosine alone would cost 0.8% of a small model's training.
 COSINE_PERIOD = 5
+# A forward pass is a third of a step, so at this spacing validation costs about 0.5% of a run.
+MIN_PERIOD, VALIDATIONS, MAX_PERIOD = 50, 8, 500
+# Small batches are joined up to this many samples, or one wrong answer would pass for a trend.
+VALIDATION_SAMPLES = 120
+# The search for duplicates reads at most this many training samples or values, and a quarter as many held-out ones.
+MAX_SAMPLES, MAX_VALUES = 4096, 2**24
 
 
 @dataclass(frozen=True)
@@ -63,13 +72,13 @@ def train_recorded(
     train: SampleSource,
     holdout: SampleSource,
 ) -> Recorded:
-    """Take the steps, suffering `faults`, and end at the evaluation weights.
+    """Take the steps, with `faults` injected, and end at the evaluation weights.
 
     The round ends early at an exception, or at a loss that is not finite.
     """
     schedule, objective = training.learning_rate, training.objective
     training = inject_faults(training, faults, config, train, holdout)
-    recorder = Recorder(objective, training.optimizer.inner, steps.start, _followers(objective))
+    recorder = Recorder(objective, training.optimizer.inner, steps.start, _ema_weights(objective))
     training = replace(training, optimizer=_BeforeClipping(training.optimizer, recorder))
     curves: dict[str, list[float]] = defaultdict(list)
     seen: list[tuple[Tensor, Tensor]] = []
@@ -101,7 +110,7 @@ def train_recorded(
     return Recorded(trace, _means(curves, trace), sum(len(ids) for ids, _ in seen), error)
 
 
-def _followers(objective: Objective) -> list[Tensor]:
+def _ema_weights(objective: Objective) -> list[Tensor]:
     return [weight for name in objective.ema_modules for weight in objective.get_submodule(name).parameters()]
 
 
@@ -127,3 +136,52 @@ def _means(curves: dict[str, list[float]], trace: Trace) -> dict[str, float]:
             curves["feature_variance"].append(snapshot.representation.variance)
             curves["effective_rank"].append(snapshot.representation.effective_rank)
     return {name: sum(values) / len(values) for name, values in curves.items()}
+
+
+def validation_due(step: int, total_steps: int) -> bool:
+    return (step + 1) % min(max(MIN_PERIOD, total_steps // VALIDATIONS), MAX_PERIOD) == 0
+
+
+def _spaced_rows(samples: SampleSource, count: int) -> np.ndarray:
+    return np.linspace(0, len(samples) - 1, min(count, len(samples))).astype(np.int64)
+
+
+@torch.no_grad()
+def validate(training: Training, holdout: SampleSource, like: Batch) -> float:
+    """The loss on the same held-out samples and views each time. In eval mode, so that no statistic moves."""
+    # Whole batches, since some losses depend on the batch's size.
+    batches = max(1, min(VALIDATION_SAMPLES, len(holdout)) // len(like))
+    rows, generator = _spaced_rows(holdout, batches * len(like)), torch.Generator().manual_seed(0)
+    with in_eval_mode(training.objective), training.precision():
+        parts = (holdout.batch(rows[part::batches]).to(like.x.device) for part in range(batches))
+        return sum(training.objective(batch, generator).loss.item() for batch in parts) / batches
+
+
+@contextlib.contextmanager
+def in_eval_mode(objective: Objective) -> Iterator[None]:
+    modes = [(module, module.training) for module in objective.modules()]
+    objective.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def check_split(
+    ids: np.ndarray, groups: np.ndarray, first_step: int, train: SampleSource, holdout: SampleSource
+) -> list[Overlap]:
+    """`ids` and `groups` are of what the round really trained on. The samples themselves are compared once."""
+    same_sample, same_subject = np.isin(holdout.ids, ids), np.isin(holdout.groups, groups)
+    overlaps = [
+        Overlap(kind="same_sample", step=first_step, found=int(same_sample.sum()), checked=len(holdout)),
+        Overlap(kind="same_subject", step=first_step, found=int(same_subject.sum()), checked=len(holdout)),
+    ]
+    if first_step == 0:
+        count = max(64, min(MAX_SAMPLES, MAX_VALUES // _rows(train, 1).numel()))
+        overlaps += duplicates(_rows(train, count), _rows(holdout, count // 4))
+    return overlaps
+
+
+def _rows(samples: SampleSource, count: int) -> Tensor:
+    return samples.batch(_spaced_rows(samples, count)).x.flatten(1)

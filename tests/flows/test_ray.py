@@ -21,7 +21,7 @@ from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.flows.runtime.executors.ray_cluster import check_address
 from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.experiments.sweep.rounds import rounds_of
+from jepaflow.tasks.experiments.trial import rounds_of
 from jepaflow.tasks.federation.attempts import ask_site, site_request
 from jepaflow.tasks.federation.planning import plan_run
 

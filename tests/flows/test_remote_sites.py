@@ -19,7 +19,7 @@ from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.flows.runtime.executors.local import LocalExecutor
 from jepaflow.tasks.data.cache.dataset import open_dataset
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.experiments.sweep.rounds import rounds_of
+from jepaflow.tasks.experiments.trial import rounds_of
 from jepaflow.tasks.federation.attempts import ask_site
 from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.run.journal import read_journal

@@ -26,7 +26,7 @@ READ_AS_VALUES = {
     "an evaluation": "tasks.run.journal:RoundEvaluation",
     "a summary": "tasks.run.summary:Summary",
     "a run's inputs": "tasks.cleanup.skipping:Inputs",
-    "a trial": "tasks.experiments.sweep.results:TrialResult",
+    "a trial": "tasks.experiments.trial:TrialResult",
     "a model": "tasks.registry.card:ModelCard",
     "a site's data": "tasks.data.at_site:PreparedSite",
 }
@@ -45,13 +45,8 @@ FORMATS = READ_AS_VALUES | {
 }
 # These are within one of the above, or are written for users and never read back.
 NOT_READ_ALONE = {
-    *("tasks.data.prepared", "tasks.experiments.workloads.trial"),
-    *(
-        "tasks.experiments.check.cells",
-        "tasks.experiments.drill.score",
-        "tasks.experiments.sweep.summary",
-        "tasks.cleanup.webhook",
-    ),
+    *("tasks.data.prepared", "tasks.cleanup.webhook"),
+    *("tasks.experiments.check.matrix", "tasks.experiments.drill.score", "tasks.experiments.sweep.summary"),
 }
 
 

@@ -35,7 +35,7 @@ from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.evaluation.probes import Probe
 from jepaflow.tasks.evaluation.scores import Gain
 from jepaflow.tasks.evaluation.spectral.measures import SpectralMeasures
-from jepaflow.tasks.experiments.check.cells import Matrix
+from jepaflow.tasks.experiments.check.matrix import Matrix
 from jepaflow.tasks.experiments.drill.score import Score
 from jepaflow.tasks.experiments.sweep.summary import SweepSummary
 from jepaflow.tasks.faults.finding import Finding, Fix

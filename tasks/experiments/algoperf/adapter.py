@@ -19,8 +19,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.tasks.experiments.algoperf import state as stored_state
-from jepaflow.tasks.experiments.algoperf.facade import Facade, rng_for, set_dropout, theirs
-from jepaflow.tasks.experiments.algoperf.parameters import Trainable
+from jepaflow.tasks.experiments.algoperf.facade import Facade, Trainable, rng_for, set_dropout, to_algoperf
 from jepaflow.tasks.experiments.algoperf.submission import BrokenSubmission, Submission, Unsupported
 from jepaflow.tasks.training.assembly import SubmissionContext
 from jepaflow.tasks.training.optimizers.base import Optimizer, StepContext
@@ -32,8 +31,8 @@ VARIABLES = (*stored_state.PLAIN, dict, list, Tensor)
 class InputQueue:
     """A step's first batch is the loop's own. Further ones come from beyond the last step."""
 
-    def __init__(self, course: SubmissionContext) -> None:
-        self._course = course
+    def __init__(self, context: SubmissionContext) -> None:
+        self._context = context
         self.waiting: Batch | None = None
         self.extra = 0
 
@@ -43,11 +42,11 @@ class InputQueue:
     def __next__(self) -> dict[str, Tensor]:
         batch, self.waiting = self.waiting, None
         if batch is None:
-            batch, self.extra = self._course.batch(self._course.total_steps + self.extra), self.extra + 1
-        return theirs(batch)
+            batch, self.extra = self._context.batch(self._context.total_steps + self.extra), self.extra + 1
+        return to_algoperf(batch)
 
 
-class _StandIn(torch.optim.Optimizer):
+class _PlaceholderOptimizer(torch.optim.Optimizer):
     """What the fault recorder watches, since a submission may have several torch optimizers, or none."""
 
     def step(self, closure: Any = None) -> Any:
@@ -57,10 +56,10 @@ class _StandIn(torch.optim.Optimizer):
 class Submitted(Optimizer):
     follows_schedule = False
 
-    def __init__(self, objective: Objective, config: Config, course: SubmissionContext) -> None:
-        self._model, self._course = Trainable(objective), course
+    def __init__(self, objective: Objective, config: Config, context: SubmissionContext) -> None:
+        self._model, self._context = Trainable(objective), context
         self._weights: list[Tensor] = [weight for weight in self._model.parameters() if weight.requires_grad]
-        super().__init__(objective, _StandIn(self._weights, {"lr": None}), None)
+        super().__init__(objective, _PlaceholderOptimizer(self._weights, {"lr": None}), None)
         self._submission = Submission(config.train.optimizer, self._weights[0].device)
         if type(objective).backward is not Objective.backward:
             raise Unsupported(
@@ -68,32 +67,32 @@ class Submitted(Optimizer):
                 "submission calls backward itself. Use a built-in optimizer."
             )
         self._wants_train_state = self._submission.declares("update_params", "train_state")
-        self._workload, self._queue = Facade(self._model, config, course), InputQueue(course)
+        self._workload, self._queue = Facade(self._model, config, context), InputQueue(context)
         self._hyperparameters = _named(config.train.hyperparameters)
         set_dropout(objective, getattr(self._hyperparameters, "dropout_rate", None))
         self._params: nn.Module = self._model
         self._model_state: Any = None
-        self._set_aside: list[Tensor] = []
+        self._training_weights: list[Tensor] = []
         self._eval_results: list[tuple[int, dict[str, float]]] = []
         self._steps_taken, self._seconds, self._last_evaluation = 0, 0.0, 0.0
         self._state = self._call("init_optimizer_state", model_params=self._model)
 
     def step(self, context: StepContext) -> Outcome:
         began, self._steps_taken = time.perf_counter(), context.number
-        self._take_weights_back()
+        self._restore_training_weights()
         self._workload.outcome, self._queue.waiting = None, context.batch
         batch = self._call("data_selection", input_queue=self._queue, **self._progress())
         if not isinstance(batch, Mapping) or "inputs" not in batch:
             raise self._broken("data_selection", batch, "a batch, such as next(input_queue)")
         train_state = {"train_state": self._train_state()} if self._wants_train_state else {}
-        with self._watched(context):
+        with self._recorded(context):
             self._update("update_params", batch=batch, **train_state)
-        if self._is_foreign():
+        if self._returned_a_copy():
             raise BrokenSubmission(
                 f"{self._submission.name}: update_params must change the model in place, not a copy."
             )
         self._steps_taken, self._seconds = context.number + 1, self._seconds + time.perf_counter() - began
-        outcome = self._workload.outcome or self._glance(context.batch)
+        outcome = self._workload.outcome or self._evaluation_loss(context.batch)
         logged, self._workload.metrics_logger.latest = self._workload.metrics_logger.latest, {}
         return replace(outcome, terms={**outcome.terms, **logged})
 
@@ -102,12 +101,12 @@ class Submitted(Optimizer):
 
         BatchNorm's statistics are the submission's to look after.
         """
-        due = self._course.scoring or self._steps_taken == self._course.total_steps
+        due = self._context.scoring or self._steps_taken == self._context.total_steps
         if due and self._submission.has("prepare_for_eval"):
-            self._take_weights_back()
+            self._restore_training_weights()
             self._update("prepare_for_eval")
-            if self._is_foreign():
-                self._set_aside = [tensor.detach().clone() for tensor in _tensors(self._model)]
+            if self._returned_a_copy():
+                self._training_weights = [tensor.detach().clone() for tensor in _tensors(self._model)]
                 _copy(_tensors(self._params), self._model)
         return False
 
@@ -117,7 +116,7 @@ class Submitted(Optimizer):
         self._last_evaluation = time.time()
 
     def state(self) -> dict[str, Tensor]:
-        if self._steps_taken == self._course.total_steps:  # no round is left to go on from it
+        if self._steps_taken == self._context.total_steps:  # no round is left to go on from it
             return {}
         return stored_state.capture(self._everything(), self._model, self._given())
 
@@ -141,7 +140,7 @@ class Submitted(Optimizer):
         return {"workload": self._workload, "queue": self._queue, "objective": self._model.objective}
 
     def _call(self, function: str, **arguments: Any) -> Any:
-        rng = rng_for(self._course.seed, function, self._steps_taken)
+        rng = rng_for(self._context.seed, function, self._steps_taken)
         common = {"workload": self._workload, "model_state": self._model_state, "rng": rng}
         try:
             return self._submission.call(function, hyperparameters=self._hyperparameters, **common, **arguments)
@@ -191,24 +190,24 @@ class Submitted(Optimizer):
             }
         )
 
-    def _is_foreign(self) -> bool:
+    def _returned_a_copy(self) -> bool:
         """Whether the submission handed back a model with weights of its own, such as their average."""
         return self._params is not self._model and next(self._params.parameters()) is not next(self._model.parameters())
 
-    def _take_weights_back(self) -> None:
-        if self._set_aside:
-            _copy(self._set_aside, self._model)
-            self._set_aside = []
+    def _restore_training_weights(self) -> None:
+        if self._training_weights:
+            _copy(self._training_weights, self._model)
+            self._training_weights = []
 
     @torch.no_grad()
-    def _glance(self, batch: Batch) -> Outcome:
+    def _evaluation_loss(self, batch: Batch) -> Outcome:
         """The loss of a step in which the submission made no forward pass."""
         outcome = self._model.eval()(batch, torch.Generator().manual_seed(0))
         self._model.train()
         return outcome
 
     @contextlib.contextmanager
-    def _watched(self, context: StepContext) -> Iterator[None]:
+    def _recorded(self, context: StepContext) -> Iterator[None]:
         """Show a recorder the step's rate, its first gradients, which may since have been cleared, and its update."""
         if context.show_gradients is None:
             yield
@@ -234,8 +233,8 @@ class Submitted(Optimizer):
             self.inner.step()
 
     def _copy_settings(self) -> None:
-        held = self._state.values() if isinstance(self._state, Mapping) else self._state
-        found = held if isinstance(held, collections.abc.Collection) else [held]
+        parts = self._state.values() if isinstance(self._state, Mapping) else self._state
+        found = parts if isinstance(parts, collections.abc.Collection) else [parts]
         groups = [group for each in found if isinstance(each, torch.optim.Optimizer) for group in each.param_groups]
         if rated := [group for group in groups if group.get("lr") is not None]:
             fastest = max(rated, key=lambda group: group["lr"])

@@ -1,31 +1,62 @@
-"""The `workload` that a submission is handed: AlgoPerf's interface over any objective."""
+"""The `workload` and the model that a submission is handed: AlgoPerf's interface over any objective."""
 
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from jepaflow.configs.schema import Config
 from jepaflow.models.batch import Batch
-from jepaflow.models.objectives.base import Outcome
+from jepaflow.models.encoders.vit import Block
+from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.objectives.classifier import Classified, Classifier
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.experiments.algoperf import spec
-from jepaflow.tasks.experiments.algoperf.parameters import Trainable, parameter_types
+from jepaflow.tasks.experiments.algoperf.spec import ParameterType
 from jepaflow.tasks.experiments.algoperf.submission import BrokenSubmission, Unsupported
 from jepaflow.tasks.training.assembly import Scoring, SubmissionContext
 
+# Each is a layer's weight's type, and its bias's.
+LAYERS = {
+    (_BatchNorm,): (ParameterType.BATCH_NORM_SCALE, ParameterType.BATCH_NORM_BIAS),
+    (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm): (ParameterType.LAYER_NORM_SCALE, ParameterType.LAYER_NORM_BIAS),
+    (nn.Conv1d, nn.Conv2d, nn.Conv3d): (ParameterType.CONV_WEIGHT, ParameterType.BIAS),
+    (nn.Embedding,): (ParameterType.EMBEDDING, ParameterType.BIAS),
+    (nn.MultiheadAttention,): (ParameterType.ATTENTION_QKV, ParameterType.ATTENTION_BIAS),
+    (nn.Module,): (ParameterType.WEIGHT, ParameterType.BIAS),
+}
 LOGGED_PREFIX = "submission_"
 # What a submission is told where `workload.seconds` sets no limit.
 A_DAY = 86_400.0
+
+
+class Trainable(nn.Module):
+    """The objective without its EMA targets, which a submission that moves every parameter would spoil."""
+
+    objective: Objective
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        vars(self)["objective"] = objective  # set like this, it is no child
+        self._parameters, self._buffers = objective._parameters, objective._buffers
+        for name, child in objective.named_children():
+            if name not in objective.ema_modules:
+                self.add_module(name, child)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = self.objective.train(mode).training
+        return self
+
+    def forward(self, batch: Batch, generator: Generator) -> Outcome:
+        return self.objective(batch, generator)
 
 
 class MetricsLogger:
@@ -41,8 +72,8 @@ class MetricsLogger:
 class Facade(spec.Workload):
     """`outcome` is the step's first forward pass in training mode, for the loop to record."""
 
-    def __init__(self, model: Trainable, config: Config, course: SubmissionContext) -> None:
-        self._config, self._course = config, course
+    def __init__(self, model: Trainable, config: Config, context: SubmissionContext) -> None:
+        self._config, self._context = config, context
         self._supervised = isinstance(model.objective, Classifier)
         self._device = next(model.parameters()).device
         self.outcome: Outcome | None = None
@@ -50,24 +81,24 @@ class Facade(spec.Workload):
         self.model_params_types = parameter_types(model)
         self.param_shapes = {name: spec.ShapeTuple(weight.shape) for name, weight in model.named_parameters()}
         self.loss_type = spec.LossType.SOFTMAX_CROSS_ENTROPY if self._supervised else spec.LossType.MEAN_SQUARED_ERROR
-        self.step_hint = course.total_steps
+        self.step_hint = context.total_steps
         self.max_allowed_runtime_sec = config.workload.seconds or A_DAY
         self.eval_period_time_sec = self.max_allowed_runtime_sec / config.workload.evaluations
         self.eval_batch_size = config.train.batch_size
-        self.train_mean, self.train_stddev = course.spec.mean, course.spec.std
-        self.target_metric_name = course.scoring.score.partition("/")[2] if course.scoring else "loss"
+        self.train_mean, self.train_stddev = context.spec.mean, context.spec.std
+        self.target_metric_name = context.scoring.score.partition("/")[2] if context.scoring else "loss"
         self.validation_target_value = self.test_target_value = config.workload.target
-        sizes = course.scoring.sizes if course.scoring else {}
-        self.num_train_examples, self.num_eval_train_examples = course.samples, sizes.get("train", 0)
+        sizes = context.scoring.sizes if context.scoring else {}
+        self.num_train_examples, self.num_eval_train_examples = context.samples, sizes.get("train", 0)
         self.num_validation_examples, self.num_test_examples = sizes.get("validation", 0), sizes.get("test", 0)
 
     def init_model_fn(
         self, rng: Any, dropout_rate: float | None = None, aux_dropout_rate: float | None = None
     ) -> tuple[Trainable, None]:
         """No network here has dropout of a second kind."""
-        seed, scoring = _seed(rng), self._course.scoring
+        seed, scoring = _seed(rng), self._context.scoring
         reseeded = self._config.model_copy(update={"seed": seed})
-        objective = scoring.untrained(seed) if scoring else build_objective(reseeded, self._course.spec)
+        objective = scoring.untrained(seed) if scoring else build_objective(reseeded, self._context.spec)
         set_dropout(objective, dropout_rate)
         return Trainable(objective.to(self._device)), None
 
@@ -91,11 +122,11 @@ class Facade(spec.Workload):
             batch = {name: tensor[kept] for name, tensor in batch.items()}
         set_dropout(params.train(training), dropout_rate)
         with (
-            self._course.precision(),
+            self._context.precision(),
             torch.set_grad_enabled(training and torch.is_grad_enabled()),
-            contextlib.nullcontext() if update_batch_norm else _statistics_held(params),
+            contextlib.nullcontext() if update_batch_norm else _frozen_statistics(params),
         ):
-            outcome = params(_ours(batch), torch.Generator().manual_seed(_seed(rng)))
+            outcome = params(_from_algoperf(batch), torch.Generator().manual_seed(_seed(rng)))
         if training and self.outcome is None:
             self.outcome = outcome
         return outcome.logits if isinstance(outcome, Classified) else outcome.loss * kept.to(self._device), None
@@ -129,9 +160,28 @@ class Facade(spec.Workload):
         return self._scoring().reaches_target(eval_result[f"test/{self.target_metric_name}"])
 
     def _scoring(self) -> Scoring:
-        if self._course.scoring is None:
+        if self._context.scoring is None:
             raise Unsupported("the submission evaluates the model, which it can in a sweep or a check, not in a run.")
-        return self._course.scoring
+        return self._context.scoring
+
+
+def parameter_types(model: nn.Module) -> dict[str, ParameterType]:
+    """By the layer that holds each parameter."""
+    attention: dict[nn.Module, ParameterType] = {}
+    for layer in model.modules():
+        if isinstance(layer, Block):
+            attention |= {layer.qkv: ParameterType.ATTENTION_QKV, layer.out: ParameterType.ATTENTION_OUT}
+        elif isinstance(layer, nn.MultiheadAttention):
+            attention[layer.out_proj] = ParameterType.ATTENTION_OUT
+
+    def type_of(name: str) -> ParameterType:
+        path, _, own = name.rpartition(".")
+        layer = model.get_submodule(path)
+        if layer in attention:
+            return ParameterType.ATTENTION_BIAS if "bias" in own else attention[layer]
+        return next(types for kinds, types in LAYERS.items() if isinstance(layer, kinds))["bias" in own]
+
+    return {name: type_of(name) for name, _ in model.named_parameters()}
 
 
 def rng_for(*parts: int | str) -> np.ndarray:
@@ -139,7 +189,7 @@ def rng_for(*parts: int | str) -> np.ndarray:
     return np.array(divmod(seed_for(*parts) >> 1, 2**31), np.uint32)
 
 
-def theirs(batch: Batch) -> dict[str, Tensor]:
+def to_algoperf(batch: Batch) -> dict[str, Tensor]:
     """A batch under AlgoPerf's names. A JEPA's targets are zeros."""
     others, x = {name: tensor for name, tensor in batch.tensors.items() if name not in ("x", "y")}, batch.x
     targets = batch.tensors.get("y", torch.zeros(len(x), dtype=torch.int64, device=x.device))
@@ -150,7 +200,7 @@ def _identities(batch: Batch) -> dict[str, Tensor]:
     return {"ids": batch.ids.to(batch.x.device), "groups": batch.groups.to(batch.x.device)}
 
 
-def _ours(batch: Mapping[str, Tensor]) -> Batch:
+def _from_algoperf(batch: Mapping[str, Tensor]) -> Batch:
     rest = dict(batch)
     x = rest.pop("inputs")
     zeros = torch.zeros(len(x), dtype=torch.int64, device=x.device)
@@ -169,7 +219,7 @@ def _seed(rng: Any) -> int:
 
 
 @contextlib.contextmanager
-def _statistics_held(model: nn.Module) -> Iterator[None]:
+def _frozen_statistics(model: nn.Module) -> Iterator[None]:
     norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
     for norm in norms:
         norm.track_running_stats = False

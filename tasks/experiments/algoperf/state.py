@@ -1,6 +1,6 @@
 """A submission's state, whatever objects hold it, as named tensors. Nothing is pickled.
 
-What is stored is an outline in JSON, and the tensors in it. It is poured back into the objects that the submission
+What is stored is an outline in JSON, and the tensors in it. It is loaded back into the objects that the submission
 has just made again, so functions and classes are never stored, and whatever referred to the model refers to it again.
 """
 
@@ -140,7 +140,7 @@ class _Reader:
                 array = self._tensors[name].numpy().copy()
                 return self._note(array[()] if is_scalar else array)
             case ["generator", state]:
-                return _rewound(self._note(fresh), self.read(state, None))
+                return _with_state(self._note(fresh), self.read(state, None))
             case ["unchanging", kind]:
                 return self._note(fresh if type(fresh).__name__ == kind else _made(kind))
             case [form, kind, content]:
@@ -186,7 +186,7 @@ def _made(kind: str) -> Any:
     return CONTAINERS[kind]()
 
 
-def _rewound(generator: Any, state: Any) -> Any:
+def _with_state(generator: Any, state: Any) -> Any:
     match generator:
         case np.random.Generator():
             generator.bit_generator.state = state

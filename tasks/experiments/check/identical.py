@@ -18,7 +18,7 @@ from jepaflow.models.embedder import exported
 from jepaflow.models.encoders.base import Encoder
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.statistics.distributed import MIN_ROWS
-from jepaflow.tasks.experiments.check.cells import Comparison, Pair
+from jepaflow.tasks.experiments.check.matrix import Comparison, Pair
 from jepaflow.tasks.experiments.check.setting import flat, flat_weights, gap, trainable, with_train, workload_of
 from jepaflow.tasks.experiments.workloads.workload import Workload
 from jepaflow.tasks.training.device import choose_device
@@ -30,11 +30,11 @@ from jepaflow.tasks.training.loop import train
 FLOAT32 = {"loss": 1e-4, "gradients": 1e-2, "update": 0.1}
 BFLOAT16 = {"loss": 0.05, "gradients": 0.5, "update": 0.8}
 EXPORTED = {"outputs": 1e-4}
-ALONE = RankContext()
+ONE_RANK = RankContext()
 
 
 @dataclass(frozen=True)
-class Passage:
+class _PathResult:
     """The losses of all steps, the gradients of the first batch, and what all steps did to the weights."""
 
     objective: Objective
@@ -48,10 +48,10 @@ class _Skipped(Exception):
 
 
 def compare_paths(pair: Pair, workload: Workload, steps: int, heartbeat: Callable[[], None]) -> tuple[Comparison, ...]:
-    plain = _walk(workload, steps)
+    plain = _train_path(workload, steps)
     paths: dict[str, tuple[Callable[[], dict[str, float]], dict[str, float]]] = {
-        "compiled": (lambda: _gaps(plain, _walk(workload, steps, _compile)), FLOAT32),
-        "bfloat16": (lambda: _gaps(plain, _walk(workload, steps, precision="bfloat16")), BFLOAT16),
+        "compiled": (lambda: _gaps(plain, _train_path(workload, steps, _compile)), FLOAT32),
+        "bfloat16": (lambda: _gaps(plain, _train_path(workload, steps, precision="bfloat16")), BFLOAT16),
         "two ranks": (lambda: _on_two_ranks(pair, workload, steps, heartbeat), FLOAT32),
         "exported": (lambda: _exported_gaps(plain.objective, workload), EXPORTED),
     }
@@ -71,31 +71,31 @@ def _compare(path: str, measure: Callable[[], dict[str, float]], limits: dict[st
     return Comparison(path=path, result="fail" if over else "pass", gaps=gaps, reason=", ".join(over))
 
 
-def _gaps(plain: Passage, other: Passage) -> dict[str, float]:
+def _gaps(plain: _PathResult, other: _PathResult) -> dict[str, float]:
     return {name: gap(getattr(plain, name), getattr(other, name)) for name in FLOAT32}
 
 
-def _walk(
+def _train_path(
     workload: Workload,
     steps: int,
     change: Callable[[Objective], None] = lambda objective: None,
     precision: str = "float32",
-    rank_context: RankContext = ALONE,
-) -> Passage:
+    rank_context: RankContext = ONE_RANK,
+) -> _PathResult:
     device = str(rank_context.device(str(choose_device(workload.config.train.device))))
     training = replace(workload, config=with_train(workload.config, precision=precision, device=device)).training()
     objective, start = training.objective.train(), flat_weights(training.objective)
-    _hold_in_eval_mode(objective, _DropoutNd)  # each path would draw its own masks
+    _keep_in_eval_mode(objective, _DropoutNd)  # each path would draw its own masks
     change(objective)
     with rank_context.sharing(objective):
         objective.backward(training.batch(0), torch.Generator().manual_seed(0), training.precision)
         gradients = flat([torch.zeros_like(each) if each.grad is None else each.grad for each in trainable(objective)])
         objective.zero_grad()
         losses = flat([step.outcome.loss for step in train(training, range(steps))])
-    return Passage(objective, losses, gradients, flat_weights(objective) - start)
+    return _PathResult(objective, losses, gradients, flat_weights(objective) - start)
 
 
-def _hold_in_eval_mode(model: nn.Module, kind: type[nn.Module]) -> None:
+def _keep_in_eval_mode(model: nn.Module, kind: type[nn.Module]) -> None:
     for layer in model.modules():
         if isinstance(layer, kind):
             vars(layer.eval())["train"] = lambda mode=True: None
@@ -119,7 +119,7 @@ def _compile(objective: Objective) -> None:
 
 def _without_batch_statistics(objective: Objective) -> None:
     """A rank normalises by its own rows, which is meant to differ."""
-    _hold_in_eval_mode(objective, _BatchNorm)
+    _keep_in_eval_mode(objective, _BatchNorm)
 
 
 def _on_two_ranks(pair: Pair, workload: Workload, steps: int, heartbeat: Callable[[], None]) -> dict[str, float]:
@@ -129,14 +129,17 @@ def _on_two_ranks(pair: Pair, workload: Workload, steps: int, heartbeat: Callabl
         raise _Skipped("two ranks need two GPUs, or --set train.device=cpu")
     rank_context = lead(f"{__name__}:follow", pair.model_copy(update={"steps": steps}).model_dump_json(), 2, heartbeat)
     return _gaps(
-        *(_walk(workload, steps, _without_batch_statistics, rank_context=each) for each in (ALONE, rank_context))
+        *(
+            _train_path(workload, steps, _without_batch_statistics, rank_context=each)
+            for each in (ONE_RANK, rank_context)
+        )
     )
 
 
-def follow(order: str, rank_context: RankContext) -> None:
+def follow(message: str, rank_context: RankContext) -> None:
     """The same steps in the second rank."""
-    pair = Pair.model_validate_json(order)
-    _walk(workload_of(pair)[0], pair.steps, _without_batch_statistics, rank_context=rank_context)
+    pair = Pair.model_validate_json(message)
+    _train_path(workload_of(pair)[0], pair.steps, _without_batch_statistics, rank_context=rank_context)
 
 
 @torch.no_grad()

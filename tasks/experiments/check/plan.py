@@ -12,12 +12,12 @@ from jepaflow.configs.section import Section
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import suggestion
 from jepaflow.configs.support.own_code import files_needed
-from jepaflow.tasks.experiments.check.cells import Pair
+from jepaflow.tasks.experiments.check.matrix import Pair
 from jepaflow.tasks.training.optimizers.base import OPTIMIZERS, is_submission
 
 DEFAULT_WORKLOAD = "lejepa"
 SEARCH_SPACE = "tuning_search_space.json"
-MAX_STEPS, LARGEST_BATCH, MAX_OPTIMIZERS = 1000, 16_384, 200
+MAX_STEPS, MAX_BATCH_SIZE, MAX_OPTIMIZERS = 1000, 16_384, 200
 
 
 class Options(Section):
@@ -35,8 +35,8 @@ class Options(Section):
 def plan(options: Options) -> list[Pair]:
     if not 1 <= options.steps <= MAX_STEPS:
         raise InputError(f"--steps: {options.steps} is out of range. Give 1 to {MAX_STEPS}; for more, use a sweep.")
-    if options.batch_size is not None and not 2 <= options.batch_size <= LARGEST_BATCH:
-        raise InputError(f"--batch-size: {options.batch_size} is out of range. Give 2 to {LARGEST_BATCH}.")
+    if options.batch_size is not None and not 2 <= options.batch_size <= MAX_BATCH_SIZE:
+        raise InputError(f"--batch-size: {options.batch_size} is out of range. Give 2 to {MAX_BATCH_SIZE}.")
     workloads = _labelled([*(WORKLOADS if options.all else ()), *options.workload] or [DEFAULT_WORKLOAD])
     given = [optimizer for name in options.submission for optimizer in _optimizers(name)]
     if len(given) > MAX_OPTIMIZERS:

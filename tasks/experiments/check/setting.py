@@ -1,14 +1,14 @@
-"""A pair made ready to run, and the measures that its goes are compared by."""
+"""A pair made ready to run, and the measures that its runs are compared by."""
 
 import torch
 from torch import Tensor, nn
 
 from jepaflow.configs.schema import Config
-from jepaflow.tasks.experiments.algoperf.batch_size import with_batch_size
+from jepaflow.tasks.experiments.algoperf.planning import with_batch_size
 from jepaflow.tasks.experiments.algoperf.submission import Unsupported
-from jepaflow.tasks.experiments.check.cells import Pair
-from jepaflow.tasks.experiments.check.plan import LARGEST_BATCH
-from jepaflow.tasks.experiments.workloads.fake import fake_splits
+from jepaflow.tasks.experiments.check.matrix import Pair
+from jepaflow.tasks.experiments.check.plan import MAX_BATCH_SIZE
+from jepaflow.tasks.experiments.workloads.splits import fake_splits
 from jepaflow.tasks.experiments.workloads.workload import Workload
 
 
@@ -19,7 +19,7 @@ def workload_of(pair: Pair) -> tuple[Workload, tuple[str, ...]]:
     config, notes = (
         (with_train(pair.config, batch_size=pair.batch_size), ()) if pair.batch_size else with_batch_size(pair.config)
     )
-    if config.train.batch_size > LARGEST_BATCH:
+    if config.train.batch_size > MAX_BATCH_SIZE:
         raise Unsupported(f"a batch of {config.train.batch_size:,} is too large for a check. Give --batch-size.")
     if config.model.objective == "spectral" and config.train.batch_size <= config.spectral.outputs:
         raise Unsupported(f"spectral needs a batch of more than its {config.spectral.outputs} outputs.")

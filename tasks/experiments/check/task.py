@@ -6,7 +6,7 @@ from prefect.cache_policies import NO_CACHE
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.experiments.check.cells import Cell, Pair
+from jepaflow.tasks.experiments.check.matrix import Cell, Pair
 from jepaflow.tasks.run.executor import Executor, SiteFailure
 
 # Seconds until a cell is taken to hang. On noise one takes about a second; evaluating on data or compiling, minutes.

@@ -1,17 +1,18 @@
-"""Which runs a drill makes: each fault in turn, on a workload, strength, onset and distraction drawn from the seed."""
+"""Which runs a drill makes: every fault, on a workload, strength, onset and distraction drawn from the seed."""
 
 import math
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.experiments.drill.case import Case
-from jepaflow.tasks.experiments.drill.distractions import DISTRACTIONS
-from jepaflow.tasks.experiments.drill.workloads import CLASSIFIERS, ROUND_STEPS, WORKLOADS, config_of
+from jepaflow.tasks.experiments.drill.cases import CLASSIFIERS, DISTRACTIONS, ROUND_STEPS, WORKLOADS, Case, config_of
+from jepaflow.tasks.experiments.drill.splits import split_of
 
+MAX_RUNS = 10_000
 Changes = dict[str, Any]
 Draw = Callable[[Case, random.Random], Changes]
 
@@ -121,3 +122,14 @@ def plan(runs: int, seed: int, sources: Sequence[str], workloads: Sequence[str] 
         changes |= {"truth": fault, "settings": healthy.settings | changes.get("settings", {})}
         pairs.append((healthy, healthy.model_copy(update=changes)))
     return pairs
+
+
+def checked_options(runs: int | None, data: Sequence[str] | None) -> tuple[int, list[str]]:
+    """Refuses, before anything starts, data that the drill cannot train on."""
+    if runs is not None and not 1 <= runs <= MAX_RUNS:
+        raise InputError(f"--runs: {runs} is out of range. Give 1 to {MAX_RUNS}.")
+    sources = list(data or ["digits"])
+    for source in sources:
+        case = Case(workload="mlp", source=source, seed=0)
+        split_of(case, config_of(case))
+    return runs or len(FAULTS), sources

@@ -1,14 +1,21 @@
-"""How well the diagnoser did over a drill."""
+"""How well the diagnosis did over a drill: the counts, their table, and the MLflow run that holds them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
-from jepaflow.configs.section import Value
-from jepaflow.tasks.experiments.drill.case import HEALTHY, Pair
+import numpy as np
+from matplotlib.figure import Figure
 
-# A mended run may end this far under its healthy twin's held-out accuracy: about twice the spread between seeds.
+from jepaflow.configs.section import Value
+from jepaflow.configs.support.files import strict_json
+from jepaflow.tasks.experiments.drill.cases import HEALTHY, Pair
+from jepaflow.tasks.tracking.client import log_new_run, mlflow_client
+
+# A fixed run may end this far under its healthy control's held-out accuracy: about twice the spread between seeds.
 CURE_MARGIN = 0.05
+COLUMNS = ("fault", "named first", "delay, steps", "cured", "taken for")
+EXPERIMENT = "drill"
 
 
 class Tally(Value):
@@ -50,7 +57,7 @@ def cured(pair: Pair) -> bool:
 
 def _tally(pairs: Sequence[Pair]) -> Tally:
     right = [pair.faulty for pair in pairs if pair.faulty.verdict == pair.faulty.case.truth]
-    delays = [trial.delay for trial in right if trial.delay is not None]
+    delays = [result.delay for result in right if result.delay is not None]
     return Tally(
         runs=len(pairs),
         right=len(right),
@@ -73,3 +80,52 @@ def score(pairs: Sequence[Pair]) -> Score:
         by_fault={fault: _tally(some) for fault, some in by_fault.items()},
         confusion={truth: dict(verdicts) for truth, verdicts in confusion.items()},
     )
+
+
+def score_rows(score: Score) -> list[tuple[str, ...]]:
+    return [
+        (
+            fault,
+            f"{tally.right}/{tally.runs}",
+            "" if tally.delay is None else f"{tally.delay:g}",
+            f"{tally.cured}/{tally.fixes}" if tally.fixes else "",
+            ", ".join(verdict for verdict in score.confusion.get(fault, ()) if verdict != fault),
+        )
+        for fault, tally in [*score.by_fault.items(), ("all", score.faulty)]
+    ]
+
+
+def false_alarms(score: Score) -> str:
+    return f"Healthy runs with a warning: {score.false_alarms}/{score.healthy_runs}"
+
+
+def log_drill(score: Score, pairs: Sequence[Pair], settings: Mapping[str, object]) -> str:
+    """Returns the MLflow run's id."""
+    values = score.metrics()
+    for fault, tally in score.by_fault.items():
+        values[f"right/{fault}"] = tally.right / tally.runs
+        values |= {} if tally.delay is None else {f"delay/{fault}": tally.delay}
+        values |= {f"cured/{fault}": tally.cured / tally.fixes} if tally.fixes else {}
+    client, run_id = mlflow_client(), log_new_run(EXPERIMENT, values, settings)
+    client.log_text(run_id, score.model_dump_json(indent=1), "score.json")
+    client.log_text(run_id, strict_json({"format": 1, "pairs": [pair.model_dump() for pair in pairs]}), "trials.json")
+    client.log_figure(run_id, confusion_matrix(score), "confusion.png")
+    client.set_terminated(run_id)
+    return run_id
+
+
+def confusion_matrix(score: Score) -> Figure:
+    truths = list(score.confusion)
+    verdicts = list(dict.fromkeys([*truths, *(verdict for row in score.confusion.values() for verdict in row)]))
+    counts = np.array([[score.confusion[truth].get(verdict, 0) for verdict in verdicts] for truth in truths])
+    shares = counts / counts.sum(1, keepdims=True)
+    figure = Figure((8, 7.5), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(shares, "Blues", vmin=0, vmax=1)
+    axes.set_xticks(range(len(verdicts)), verdicts, rotation=60, ha="right", fontsize=8)
+    axes.set_yticks(range(len(truths)), truths, fontsize=8)
+    axes.set(xlabel="first cause named", ylabel="fault injected")
+    for row, column in np.argwhere(counts):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=8)
+    return figure

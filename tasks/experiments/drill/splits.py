@@ -1,6 +1,5 @@
 """The drill's labelled samples, in memory, and the ways in which a split can leak."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,8 +13,7 @@ from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.experiments.drill.case import Case
-from jepaflow.tasks.experiments.drill.workloads import config_of
+from jepaflow.tasks.experiments.drill.cases import Case
 
 MAX_TRAINING, MAX_HELD_OUT = 4000, 400
 # About five grey levels of 255: what saving a copy as a JPEG does.
@@ -23,7 +21,7 @@ COPY_NOISE = 0.02
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledSamples:
     x: Tensor
     y: Tensor
     ids: np.ndarray
@@ -41,15 +39,8 @@ class Labelled:
 class Split:
     spec: InputSpec
     classes: int
-    train: Labelled
-    holdout: Labelled
-
-
-def check_sources(sources: Sequence[str]) -> None:
-    """Refuse data that the drill cannot train on, before anything starts."""
-    for source in sources:
-        case = Case(workload="mlp", source=source, seed=0)
-        split_of(case, config_of(case))
+    train: LabelledSamples
+    holdout: LabelledSamples
 
 
 def split_of(case: Case, config: Config) -> Split:
@@ -59,10 +50,10 @@ def split_of(case: Case, config: Config) -> Split:
         raise InputError(f"{case.source}: the drill trains classifiers, and found no classes. Give a folder for each.")
     random = np.random.default_rng(case.seed)
 
-    def drawn(samples: Samples, most: int) -> Labelled:
+    def drawn(samples: Samples, limit: int) -> LabelledSamples:
         labels = samples.labels(target.name)
-        rows = np.sort(random.permutation(np.flatnonzero(~np.isnan(labels)))[:most])
-        return Labelled(
+        rows = np.sort(random.permutation(np.flatnonzero(~np.isnan(labels)))[:limit])
+        return LabelledSamples(
             samples.batch(rows).x, torch.from_numpy(labels[rows]).long(), samples.ids[rows], samples.groups[rows]
         )
 
@@ -75,7 +66,9 @@ def split_of(case: Case, config: Config) -> Split:
     return Split(data.spec, len(target.classes), train, holdout)
 
 
-def _leaking(train: Labelled, holdout: Labelled, case: Case, random: np.random.Generator) -> Labelled:
+def _leaking(
+    train: LabelledSamples, holdout: LabelledSamples, case: Case, random: np.random.Generator
+) -> LabelledSamples:
     """The share `strength` of the held-out samples become copies of training samples, under ids of their own."""
     count = min(len(train), round((case.strength or 0.1) * len(holdout)))
     places, originals = random.permutation(len(holdout))[:count], random.permutation(len(train))[:count]

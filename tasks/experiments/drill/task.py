@@ -3,10 +3,10 @@
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from jepaflow.tasks.experiments.drill.case import Case, Pair
-from jepaflow.tasks.experiments.drill.trial import run_pair
+from jepaflow.tasks.experiments.drill.cases import Case, Pair
+from jepaflow.tasks.experiments.drill.training import run_pair
 
 
-@task(name="rehearse", task_run_name="{faulty.truth}-on-{faulty.workload}", cache_policy=NO_CACHE)
-def rehearse(healthy: Case, faulty: Case) -> Pair:
+@task(name="train-pair", task_run_name="{faulty.truth}-on-{faulty.workload}", cache_policy=NO_CACHE)
+def train_pair(healthy: Case, faulty: Case) -> Pair:
     return run_pair(healthy, faulty)

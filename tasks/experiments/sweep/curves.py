@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from jepaflow.tasks.experiments.workloads.trial import Trial
+from jepaflow.tasks.experiments.trial import Trial
 
 # matplotlib has ten distinct colours; the points after those are grey, and past a hundred they would be a blur.
 MAX_NAMED, MAX_DRAWN = 10, 100
-LONGEST_NAME = 110
+MAX_NAME_LENGTH = 110
 
 
 def curves_figure(points: Sequence[tuple[str, Sequence[Trial]]], score: str, target: float | None) -> Figure:
@@ -34,7 +34,7 @@ def curves_figure(points: Sequence[tuple[str, Sequence[Trial]]], score: str, tar
         legend = figure.legend(handles, [""] * len(named), loc="outside lower center", fontsize=8, frameon=False)
         # Set afterwards, as plain text: matplotlib would hide a name that starts with _, and typeset one with $.
         for text, (name, _) in zip(legend.get_texts(), named, strict=True):
-            text.set(text=name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}…", parse_math=False)
+            text.set(text=name if len(name) <= MAX_NAME_LENGTH else f"{name[:MAX_NAME_LENGTH]}…", parse_math=False)
     return figure
 
 
@@ -53,5 +53,5 @@ def _draw(axes: Axes, trials: Sequence[Trial], metric: str, clock: str, colour: 
 
 def _curve(trial: Trial, metric: str, clock: str) -> np.ndarray:
     """[evaluations, 2], up to the last before any divergence."""
-    sound = (each for each in trial.evaluations if each.finite and metric in each.metrics)
-    return np.array([(getattr(each, clock), each.metrics[metric]) for each in sound]).reshape(-1, 2)
+    finite = (each for each in trial.evaluations if each.finite and metric in each.metrics)
+    return np.array([(getattr(each, clock), each.metrics[metric]) for each in finite]).reshape(-1, 2)

@@ -17,7 +17,7 @@ from jepaflow.configs.support.errors import InputError
 MAX_TRIALS = 10_000
 DEFAULT_SAMPLES = 5
 # These change no trial's result.
-INERT = ("name", "tracking", "registry", "schedule", "notify", "runner")
+NOT_SWEEPABLE = ("name", "tracking", "registry", "schedule", "notify", "runner")
 # A submission has its own.
 BUILT_IN_ONLY = {
     f"train.{key}" for key in ("lr", "weight_decay", "momentum", "beta2", "warmup", "final_lr_ratio", "clip")
@@ -105,7 +105,7 @@ def _check_keys(keys: Sequence[str]) -> None:
     for key in keys:
         if key == "seed":
             raise InputError("seed: a sweep varies it by itself. Use --seeds N.")
-        if key.split(".")[0] in INERT:
+        if key.split(".")[0] in NOT_SWEEPABLE:
             raise InputError(f"{key}: changes no trial's result, so it cannot be swept. Use --set.")
 
 
@@ -119,4 +119,4 @@ def _check_config(config: Config) -> None:
             "this machine can read, and then run the best settings at the sites."
         )
     if down := [each.fault for each in config.inject if each.fault in ("crash", "hang")]:
-        raise InputError(f"inject: a {down[0]} would end its whole trial. Rehearse it with `jepaflow run`.")
+        raise InputError(f"inject: a {down[0]} would end its whole trial. Inject it with `jepaflow run`.")

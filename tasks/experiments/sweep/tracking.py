@@ -10,8 +10,8 @@ from typing import Any
 from jepaflow.configs.support.files import write_atomically
 from jepaflow.configs.support.retries import retry_on_outage
 from jepaflow.tasks.experiments.sweep.plan import Plan, PlannedTrial
-from jepaflow.tasks.experiments.sweep.results import TrialResult
 from jepaflow.tasks.experiments.sweep.summary import SweepSummary
+from jepaflow.tasks.experiments.trial import TrialResult
 from jepaflow.tasks.tracking.client import SERVER, experiment_id, ignoring, metric_points, mlflow_client
 from jepaflow.tasks.tracking.mirror import LONGEST_VALUE, config_params, config_tags
 
@@ -25,14 +25,14 @@ class SweepMirror:
         self._plan, self._client = plan, mlflow_client()
         self._experiment = experiment_id(plan.base.experiment, plan.base.tracking.artifacts)
         self._warned = False
-        self._begun: dict[str, str] = {}
+        self._created: dict[str, str] = {}
         self.children: dict[str, str] = {}
         self.run_id = self._earlier_run() or self._new_run()
         self._client.update_run(self.run_id, status="RUNNING")
         for key, value in {**links, "status": "running"}.items():
             self._client.set_tag(self.run_id, key, value)
 
-    def keep_up(self, results: Mapping[str, TrialResult]) -> None:
+    def try_send(self, results: Mapping[str, TrialResult]) -> None:
         """Trials go on through an outage; what could not be sent goes with a later one."""
         try:
             retry_on_outage(SERVER, lambda: self.send(results), seconds=0)
@@ -62,7 +62,7 @@ class SweepMirror:
         self._client.set_tag(self.run_id, "status", status)
         self._client.set_terminated(self.run_id, {"failed": "FAILED", "interrupted": "KILLED"}.get(status, "FINISHED"))
 
-    def break_off(self, error: BaseException) -> None:
+    def abort(self, error: BaseException) -> None:
         """Without waiting: MLflow may be what broke."""
         with contextlib.suppress(Exception):
             retry_on_outage(
@@ -70,7 +70,7 @@ class SweepMirror:
             )
 
     def _earlier_run(self) -> str | None:
-        """Children that were half sent, or whose trial will be taken again, are deleted."""
+        """Children that were half sent, or whose trial will be run again, are deleted."""
         with ignoring("RESOURCE_DOES_NOT_EXIST"):  # tracked elsewhere
             run_id = self._plan.mlflow_run.read_text() if self._plan.mlflow_run.exists() else None
             if not run_id or self._client.get_run(run_id).info.lifecycle_stage != "active":
@@ -103,10 +103,10 @@ class SweepMirror:
         client, trial, started = self._client, result.trial, int(result.started * 1000)
         tags = config_tags(planned.config) | {PARENT_TAG: self.run_id, KEY_TAG: planned.key, "status": result.status}
         tags |= {"weights_hash": result.weights_hash} if result.weights_hash else {}
-        run_id = self._begun.get(planned.key)  # an outage may have cut it short
+        run_id = self._created.get(planned.key)  # an outage may have cut it short
         if run_id is None:
             run_id = client.create_run(self._experiment, started, tags, planned.name[:250]).info.run_id
-            self._begun[planned.key] = run_id
+            self._created[planned.key] = run_id
         points = []
         # On the trial's own clock, so that MLflow's relative time leaves evaluation out too.
         for each in trial.evaluations if trial else ():

@@ -1,6 +1,7 @@
-"""A workload's samples: those it trains on, and the three sets that it is scored with."""
+"""A workload's samples, real or noise: those it trains on, and the three sets that it is scored with."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,14 +10,18 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
+from jepaflow.models.objectives.two_signals import SIGNALS
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import declared_first
+from jepaflow.tasks.experiments.algoperf.planning import Noise
 
 # A trial is scored a dozen times. On 2,000 samples an accuracy is known to about a point.
 MAX_KNOWN, MAX_SCORED = 1000, 2000
 MIN_SCORED = 2
+CLASSES, SCORED = 10, 10
+GREY_SOURCES = {"digits": 8, "fashion-mnist": 28}
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Splits:
 
 
 def real_splits(config: Config, data: PreparedData) -> Splits:
-    """All sites as one. The hold-out's groups go to validation and test in turn, whatever the seed."""
+    """All sites as one. The hold-out's groups alternate between validation and test, whatever the seed."""
     if not data.readable:
         raise InputError("a workload needs its samples on this machine. Use `runner: local`, with data that is here.")
     supervised = config.workload.network is not None
@@ -89,3 +94,27 @@ def real_splits(config: Config, data: PreparedData) -> Splits:
             f"validation and {len(test)} for the test. Each needs {MIN_SCORED}: add data, or change data.holdout."
         )
     return Splits(data.spec, target, train, known, validation, test)
+
+
+def fake_splits(config: Config) -> Splits:
+    spec = fake_spec(config)
+    classes = tuple(map(str, range(CLASSES))) if spec.kind == "image" or config.workload.network else ()
+    target = Target(name="label", kind="classification" if classes else "regression", classes=classes, labelled=0)
+
+    def split(count: int, seed: int) -> Split:
+        samples: Any = Noise(spec, count, seed)
+        return Split(Pool.of([samples]), np.arange(float(count)) % CLASSES, config.workload.network is not None)
+
+    return Splits(spec, target, split(2 * config.train.batch_size, 0), *(split(SCORED, seed) for seed in (1, 2, 3)))
+
+
+def fake_spec(config: Config) -> InputSpec:
+    data = config.data
+    if data.kind == "signal":
+        size = (round(data.signals.window * data.signals.rate),)
+        return InputSpec(kind="signal", channels=SIGNALS, size=size, mean=(0, 0), std=(1, 1), rate=data.signals.rate)
+    grey = GREY_SOURCES.get(str(data.source))
+    side = data.image_size if isinstance(data.image_size, int) else grey or 32
+    count = data.channels if isinstance(data.channels, int) else 1 if grey else 3
+    channels = tuple(map(str, range(count)))
+    return InputSpec(kind="image", channels=channels, size=(side, side), mean=(0.5,) * count, std=(0.3,) * count)

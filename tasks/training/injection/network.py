@@ -1,4 +1,4 @@
-"""Mistakes in the network and in its loss. None adds a weight, so the update still fits the global model."""
+"""Faults in the network and in its loss. None adds a weight, so the update still fits the global model."""
 
 import functools
 import itertools
@@ -13,11 +13,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Outcome
 from jepaflow.models.statistics.distributed import gathered
-from jepaflow.tasks.training.injection.context import FaultContext, is_trained, weight_layers
+from jepaflow.tasks.training.injection.registry import FaultContext, is_trained, weight_layers
 from jepaflow.tasks.training.loop import Training
 
 # So far below zero that even GELU and its slope are exactly 0 in float32.
-DEADLY_BIAS = -30.0
+DEAD_BIAS = -30.0
 
 
 def saturate(context: FaultContext) -> Training:
@@ -43,7 +43,7 @@ def kill_units(context: FaultContext) -> Training:
     ]
     if not biases or not isinstance(bias := biases[-1], Tensor):
         raise context.refuse("dead_units", "a ReLU or GELU after a bias")
-    bias.detach()[: math.ceil(min(1.0, context.strength or 0.95) * len(bias))] = DEADLY_BIAS
+    bias.detach()[: math.ceil(min(1.0, context.strength or 0.95) * len(bias))] = DEAD_BIAS
     return context.training
 
 
@@ -76,7 +76,7 @@ def bottleneck(context: FaultContext) -> Training:
     return context.training
 
 
-def agreement_alone(context: FaultContext) -> Training:
+def agreement_only(context: FaultContext) -> Training:
     """Prediction and target are pulled together, with no regulariser, no stop-gradient and no EMA in between."""
     objective = context.training.objective
     targets: list[Tensor] = []
@@ -98,8 +98,8 @@ def agreement_alone(context: FaultContext) -> Training:
             )
         return replace(outcome, loss=loss)
 
-    followers = [encoder for encoder in context.encoders() if not is_trained(encoder)]
-    for follower, online in zip(followers, context.trained_encoders(), strict=False):
-        follower.register_forward_hook(functools.partial(by_online, online))
+    ema_encoders = [encoder for encoder in context.encoders() if not is_trained(encoder)]
+    for ema_encoder, online in zip(ema_encoders, context.trained_encoders(), strict=False):
+        ema_encoder.register_forward_hook(functools.partial(by_online, online))
     objective.register_forward_hook(agreement)
     return context.training

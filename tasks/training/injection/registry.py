@@ -1,35 +1,74 @@
-"""Training faults that a run can be made to suffer. Each one is the real mistake, not its symptoms."""
+"""Training faults that can be injected into a run. Each one is the real bug, not its symptoms."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
 
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import resolve
 from jepaflow.configs.training import Injection
+from jepaflow.models.encoders.base import Encoder
 from jepaflow.tasks.training.batches import SampleSource
-from jepaflow.tasks.training.injection.context import FaultContext
 from jepaflow.tasks.training.loop import Training
 
-_MISTAKES = "jepaflow.tasks.training.injection"
+WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d)
+_PACKAGE = "jepaflow.tasks.training.injection"
 TRAINING_FAULTS = {
-    "lr_too_high": f"{_MISTAKES}.rates:lr_too_high",
-    "lr_too_low": f"{_MISTAKES}.rates:lr_too_low",
-    "scheduler_misconfigured": f"{_MISTAKES}.rates:hasty_schedule",
-    "ema_misconfigured": f"{_MISTAKES}.rates:frozen_target",
-    "non_finite_input": f"{_MISTAKES}.samples:non_finite_input",
-    "data_leakage": f"{_MISTAKES}.samples:train_on_holdout",
-    "overfitting": f"{_MISTAKES}.samples:few_samples",
-    "vanishing_gradients": f"{_MISTAKES}.network:saturate",
-    "dead_units": f"{_MISTAKES}.network:kill_units",
-    "batchnorm_eval_mode": f"{_MISTAKES}.network:batchnorm_eval_mode",
-    "collapse": f"{_MISTAKES}.network:agreement_alone",
-    "dimensional_collapse": f"{_MISTAKES}.network:bottleneck",
-    "code_bug": f"{_MISTAKES}.code:missing_zero_grad",
-    "missing_zero_grad": f"{_MISTAKES}.code:missing_zero_grad",
-    "missing_step": f"{_MISTAKES}.code:missing_step",
-    "detached_graph": f"{_MISTAKES}.code:detached_graph",
-    "parameters_not_in_optimizer": f"{_MISTAKES}.code:parameters_not_in_optimizer",
-    "inplace_operation": f"{_MISTAKES}.code:inplace_operation",
+    "lr_too_high": f"{_PACKAGE}.code:lr_too_high",
+    "lr_too_low": f"{_PACKAGE}.code:lr_too_low",
+    "scheduler_misconfigured": f"{_PACKAGE}.code:fast_schedule",
+    "ema_misconfigured": f"{_PACKAGE}.code:frozen_target",
+    "non_finite_input": f"{_PACKAGE}.samples:non_finite_input",
+    "data_leakage": f"{_PACKAGE}.samples:train_on_holdout",
+    "overfitting": f"{_PACKAGE}.samples:few_samples",
+    "vanishing_gradients": f"{_PACKAGE}.network:saturate",
+    "dead_units": f"{_PACKAGE}.network:kill_units",
+    "batchnorm_eval_mode": f"{_PACKAGE}.network:batchnorm_eval_mode",
+    "collapse": f"{_PACKAGE}.network:agreement_only",
+    "dimensional_collapse": f"{_PACKAGE}.network:bottleneck",
+    "code_bug": f"{_PACKAGE}.code:missing_zero_grad",
+    "missing_zero_grad": f"{_PACKAGE}.code:missing_zero_grad",
+    "missing_step": f"{_PACKAGE}.code:missing_step",
+    "detached_graph": f"{_PACKAGE}.code:detached_graph",
+    "parameters_not_in_optimizer": f"{_PACKAGE}.code:parameters_not_in_optimizer",
+    "inplace_operation": f"{_PACKAGE}.code:inplace_operation",
 }
+
+
+@dataclass(frozen=True)
+class FaultContext:
+    """What a fault is handed; it returns the faulty training. `strength` is None for the fault's own default."""
+
+    training: Training
+    strength: float | None
+    first_step: int
+    config: Config
+    train: SampleSource
+    holdout: SampleSource
+
+    def encoders(self) -> list[Encoder]:
+        """The innermost ones, EMA targets included."""
+        found = [module for module in self.training.objective.modules() if isinstance(module, Encoder)]
+        return [encoder for encoder in found if sum(isinstance(inner, Encoder) for inner in encoder.modules()) == 1]
+
+    def trained_encoders(self) -> list[Encoder]:
+        return [encoder for encoder in self.encoders() if is_trained(encoder)]
+
+    def refuse(self, fault: str, lacking: str) -> InputError:
+        model = self.config.model
+        return InputError(
+            f"inject: {fault} needs {lacking}, which {model.objective} on {model.encoder} lacks. Remove it."
+        )
+
+
+def is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def weight_layers(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, WEIGHT_LAYERS)]
 
 
 def inject_faults(

@@ -1,4 +1,4 @@
-"""Mistakes in what is trained on."""
+"""Faults in what is trained on."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from jepaflow.models.batch import Batch
-from jepaflow.tasks.training.injection.context import FaultContext
+from jepaflow.tasks.training.injection.registry import FaultContext
 from jepaflow.tasks.training.loop import Training
 
 

@@ -17,7 +17,7 @@ A, B, C, ROUNDS = 3.4445, -4.7750, 2.0315, 5
 # The root mean square of a typical AdamW update (Liu et al., 2025). Matching it lets `lr` and the decay carry over.
 ADAMW_RMS = 0.2
 # Beyond this ratio of its sides, a matrix's rounds take fewer multiplications on its Gram matrix.
-OBLONG = 1.5
+MAX_ASPECT_RATIO = 1.5
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     x = matrix / matrix.norm().clamp(min=torch.finfo(matrix.dtype).tiny)
-    if x.shape[1] <= OBLONG * x.shape[0]:
+    if x.shape[1] <= MAX_ASPECT_RATIO * x.shape[0]:
         for _ in range(ROUNDS):
             x = _factor(x @ x.T) @ x
         return x

@@ -28,7 +28,7 @@ class ScheduleFree(Optimizer):
 
     def step(self, context: StepContext) -> Outcome:
         if not self.inner.param_groups[0]["train_mode"]:
-            self._follow_other_sites(in_turn=context.number == self._next_step)
+            self._follow_other_sites(consecutive=context.number == self._next_step)
             self.inner.train()
         self._next_step = context.number + 1
         return super().step(context)
@@ -40,13 +40,13 @@ class ScheduleFree(Optimizer):
                 state["x"] = weight.detach().clone()
         return True
 
-    def _follow_other_sites(self, in_turn: bool) -> None:
+    def _follow_other_sites(self, consecutive: bool) -> None:
         """Move z by what averaging did to x, scaled up by the last round's share in that running average.
 
-        That gives every site's z the same mean over the round, though no z is sent. A site that sat out only shifts.
+        That gives every site's z the same mean over the round, though no z is sent. After a gap, z only shifts.
         """
         total = self.inner.param_groups[0]["weight_sum"]
-        gain = total / (total - self._earlier_weight) if in_turn and total > self._earlier_weight else 1.0
+        gain = total / (total - self._earlier_weight) if consecutive and total > self._earlier_weight else 1.0
         for weight, state in self.inner.state.items():
             if "x" in state:
                 state["z"].add_(weight.detach() - state.pop("x"), alpha=gain)

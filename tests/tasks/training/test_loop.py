@@ -12,9 +12,8 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast, choose_device
-from jepaflow.tasks.training.loop import Training, train
+from jepaflow.tasks.training.loop import Proximal, Training, train
 from jepaflow.tasks.training.optimizers.base import build_optimizer
-from jepaflow.tasks.training.proximal import Proximal
 from jepaflow.tasks.training.schedule import learning_rate
 
 SPEC = InputSpec(kind="image", channels=("grey",), size=(16, 16), mean=(0.5,), std=(0.3,))

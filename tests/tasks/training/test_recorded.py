@@ -5,9 +5,8 @@ import torch
 
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.training import Injection
-from jepaflow.tasks.experiments.drill.case import Case
+from jepaflow.tasks.experiments.drill.cases import Case, config_of, objective_of
 from jepaflow.tasks.experiments.drill.splits import split_of
-from jepaflow.tasks.experiments.drill.workloads import config_of, objective_of
 from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS

@@ -6,12 +6,12 @@ import torch
 from torch.nn import functional
 
 from jepaflow.configs.loading import load_workload
-from jepaflow.tasks.experiments.algoperf.batch_size import with_batch_size
-from jepaflow.tasks.experiments.algoperf.facade import rng_for, theirs
+from jepaflow.tasks.experiments.algoperf.facade import rng_for, to_algoperf
+from jepaflow.tasks.experiments.algoperf.planning import with_batch_size
 from jepaflow.tasks.experiments.algoperf.spec import ForwardPassMode, ParameterType
 from jepaflow.tasks.experiments.algoperf.submission import BrokenSubmission, Submission
-from jepaflow.tasks.experiments.workloads.fake import fake_splits
-from jepaflow.tasks.experiments.workloads.trial import evaluations
+from jepaflow.tasks.experiments.trial import evaluations
+from jepaflow.tasks.experiments.workloads.splits import fake_splits
 from jepaflow.tasks.experiments.workloads.workload import Workload
 from jepaflow.tasks.training.loop import prepare_for_evaluation, train
 
@@ -34,7 +34,7 @@ def weights_after(training, steps):
 def offered(optimizer, name):
     """What a submission is handed: the workload, the model and a batch."""
     training = workload_with(optimizer, name).training()
-    return training.optimizer._workload, training.optimizer._model, theirs(training.batch(0))
+    return training.optimizer._workload, training.optimizer._model, to_algoperf(training.batch(0))
 
 
 def test_adamw_as_a_submission_is_the_built_in_one(submission):

@@ -27,7 +27,7 @@ TREES = st.recursive(
 
 
 @given(TREES, TREES)
-def test_plain_state_comes_back_whatever_it_is_poured_into(state, fresh):
+def test_plain_state_comes_back_whatever_it_is_loaded_into(state, fresh):
     assert restore(fresh, capture(state, MODEL, {}), MODEL, {}) == state
 
 
@@ -61,12 +61,12 @@ def test_objects_generators_and_shared_memory_go_on_where_they_were():
 
     state = fresh()
     state["recent"].extend([np.float32(1), np.arange(2), torch.ones(1, 2, 2, 2).to(memory_format=torch.channels_last)])
-    state["point"], state["twin"] = state["point"]._replace(x=3), state["recent"]
+    state["point"], state["alias"] = state["point"]._replace(x=3), state["recent"]
     draws(state)
     found = restore(fresh(), capture(state, MODEL, {}), MODEL, {})
     found["buffer"] += 1
     assert (found["half"].tolist(), found["point"].x, found["recent"].maxlen) == ([1, 1], 3, 2)
-    assert found["twin"] is found["recent"]
+    assert found["alias"] is found["recent"]
     assert (found["recent"][0].tolist(), found["recent"][1].stride()) == ([0, 1], state["recent"][1].stride())
     assert torch.equal(found["average"].weight, state["average"].weight)
     assert draws(found) == draws(state)

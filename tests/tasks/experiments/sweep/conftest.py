@@ -4,7 +4,6 @@ import torch
 from jepaflow.configs.loading import load_config
 from jepaflow.tasks.experiments.sweep.plan import plan_sweep
 from jepaflow.tasks.experiments.sweep.points import sweep_points
-from jepaflow.tasks.experiments.sweep.start import beginnings
 
 TINY = {
     "data": {"source": "digits", "image_size": 8, "holdout": 0.3},
@@ -26,7 +25,7 @@ def planned(tmp_path, cache):
 
     def plan(*grid, seeds=1, set=()):
         base = load_config(TINY, set)
-        return plan_sweep(base, sweep_points(base, grid, None, None, seeds), seeds, tmp_path, beginnings(cache))
+        return plan_sweep(base, sweep_points(base, grid, None, None, seeds), seeds, tmp_path, cache)
 
     yield plan
     torch.set_num_threads(threads)

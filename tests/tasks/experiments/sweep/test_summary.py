@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from jepaflow.configs.loading import load_config
-from jepaflow.tasks.experiments.sweep.results import TrialResult, kept_result
-from jepaflow.tasks.experiments.sweep.standings import ranked, standing_of
-from jepaflow.tasks.experiments.sweep.summary import conclude
-from jepaflow.tasks.experiments.workloads.trial import Evaluation, Trial
+from jepaflow.tasks.experiments.sweep.plan import cached_result
+from jepaflow.tasks.experiments.sweep.summary import conclude, leaderboard_row, ranked
+from jepaflow.tasks.experiments.trial import Evaluation, Trial, TrialResult
 
 SCORE = "validation/probe_accuracy"
 FAILED = TrialResult(started=0, ended=1, error="it broke")
@@ -29,22 +28,22 @@ def result(*scores, test=0.5, higher_is_better=True):
 
 def test_time_to_the_target_is_a_median_in_which_a_miss_is_infinite():
     early, late, never = result(0.1, 0.9, 0.9), result(0.1, 0.5, 0.8), result(0.1, 0.5, 0.7)
-    most = standing_of(0, {}, [early, late, never])
+    most = leaderboard_row(0, {}, [early, late, never])
     assert (most.reached, most.steps_to_target, most.seconds_to_target, most.cpu_seconds_to_target) == (2, 20, 4, 2)
     assert (most.validation.mean, most.validation.deviation) == pytest.approx((0.8, 0.1))
-    assert standing_of(0, {}, [early, never, FAILED]).seconds_to_target == math.inf
+    assert leaderboard_row(0, {}, [early, never, FAILED]).seconds_to_target == math.inf
 
 
 @pytest.mark.parametrize(("higher_is_better", "order"), [(True, [1, 0, 3, 2]), (False, [0, 1, 3, 2])])
-def test_validation_alone_ranks_and_a_lost_seed_comes_last(higher_is_better, order):
+def test_validation_alone_ranks_and_an_unfinished_seed_comes_last(higher_is_better, order):
     points = [
         [result(0.6, test=0.99)] * 2,
         [result(0.7, test=0.01)] * 2,
         [result(0.1, math.nan)] * 2,
         [result(0.99 if higher_is_better else 0.01), result(0.1, math.nan)],
     ]
-    standings = [standing_of(place, {}, results) for place, results in enumerate(points)]
-    assert [each.point for each in ranked(standings, higher_is_better)] == order
+    leaderboard = [leaderboard_row(place, {}, results) for place, results in enumerate(points)]
+    assert [each.point for each in ranked(leaderboard, higher_is_better)] == order
 
 
 def test_the_folder_gets_the_best_config_the_curves_and_strict_json(planned):
@@ -64,10 +63,10 @@ def test_the_folder_gets_the_best_config_the_curves_and_strict_json(planned):
     assert [each["seconds_to_target"] for each in stored["standings"]] == [2, None, None]
 
 
-def test_a_kept_result_survives_the_disk_and_a_damaged_one_is_taken_again(planned):
+def test_a_cached_result_survives_the_disk_and_a_damaged_one_is_run_again(planned):
     [trial] = planned().trials
     trial.path.parent.mkdir()
     trial.path.write_text(result(0.1, math.nan).model_dump_json())
-    assert math.isnan(kept_result(trial).trial.final.metrics[SCORE])
+    assert math.isnan(cached_result(trial).trial.final.metrics[SCORE])
     trial.path.write_text(trial.path.read_text()[:40])
-    assert kept_result(trial) is None
+    assert cached_result(trial) is None

@@ -7,7 +7,7 @@ from jepaflow.configs.loading import WORKLOADS, load_workload
 from jepaflow.configs.support.errors import InputError
 from jepaflow.models.objectives.registry import OBJECTIVES
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.experiments.workloads.trial import Trial, run_trial
+from jepaflow.tasks.experiments.trial import Trial, run_trial
 from jepaflow.tasks.experiments.workloads.workload import Workload
 from jepaflow.tasks.federation.planning import plan_run
 

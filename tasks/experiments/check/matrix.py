@@ -1,14 +1,36 @@
-"""The cells of a check's matrix: what each is asked, and what it found."""
+"""A check's matrix: what each cell is asked, what it found, and the MLflow run that holds it."""
 
+from collections.abc import Mapping
 from typing import Literal
+
+import jinja2
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
+from jepaflow.configs.support.files import strict_json
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.tracking.client import key_part, log_new_run, mlflow_client
 
 Cause = Literal[
     "import", "exception", "interface", "not_finite", "no_update", "not_repeatable", "paths_differ", "crash", "hang"
 ]
+EXPERIMENT = "check"
+PAGE = """<!doctype html><meta charset="utf-8"><title>jepaflow check</title>
+<style>
+body {font: 14px system-ui, sans-serif; margin: 1.5em; color: #222; background: #fff}
+table {border-collapse: collapse; margin-bottom: 1em}
+td, th {border: 1px solid #ccc; padding: .3em .8em; text-align: left}
+.pass {background: #d9f0d9} .FAIL {background: #f8d7d7} .unsupported, .skipped {background: #eee}
+</style>
+<h3>{{ matrix.headline }}</h3>
+{% for columns, rows in tables if rows %}
+<table><tr>{% for column in columns %}<th>{{ column }}</th>{% endfor %}</tr>
+{% for row in rows %}<tr><th>{{ row[0] }}</th>
+{% for word in row[1:] %}<td class="{{ word.split(":")[0] }}">{{ word }}</td>{% endfor %}</tr>
+{% endfor %}</table>
+{% endfor %}
+{% for line in matrix.reasons() + matrix.notes() %}<p>{{ line }}</p>{% endfor %}
+"""
 
 
 class Pair(Value):
@@ -105,3 +127,17 @@ class Matrix(Value):
 
     def notes(self) -> list[str]:
         return list(dict.fromkeys(note for cell in self.cells for note in cell.notes))
+
+
+def log_check(matrix: Matrix, options: Mapping[str, object]) -> str:
+    """Returns the MLflow run's id."""
+    values = {f"cells/{result}": count for result, count in matrix.counts.items()}
+    for cell in matrix.cells:
+        if cell.result != "unsupported":
+            values[f"passed/{key_part(cell.workload)[:100]}/{key_part(cell.optimizer)}"] = int(cell.result == "pass")
+    client, run_id = mlflow_client(), log_new_run(EXPERIMENT, values, options)
+    page = jinja2.Template(PAGE, autoescape=True).render(matrix=matrix, tables=[matrix.table(), matrix.comparisons()])
+    client.log_text(run_id, page, "matrix.html")
+    client.log_text(run_id, strict_json(matrix.model_dump(exclude={"mlflow_run_id"})), "matrix.json")
+    client.set_terminated(run_id, "FINISHED" if matrix.passed else "FAILED")
+    return run_id

@@ -2,23 +2,22 @@ from safetensors.torch import save_file
 
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.experiments.sweep.rounds import rounds_of
-from jepaflow.tasks.experiments.sweep.trial import take_trial
+from jepaflow.tasks.experiments.trial import rounds_of, run_request
 from jepaflow.tasks.federation.planning import plan_run
 
 SITES = {"federation.sites": 2, "federation.rounds": 3}
 
 
 def replies(plan):
-    return [take_trial(plan.request(trial), lambda: None) for trial in plan.trials]
+    return [run_request(plan.request(trial), lambda: None) for trial in plan.trials]
 
 
 def test_scoring_a_federation_leaves_its_weights_as_they_would_be_and_divergence_is_a_result(planned, tmp_path):
     plan = planned("train.lr=4e-3,1e30", set=SITES)
-    sound, diverged = replies(plan)
+    finished, diverged = replies(plan)
     *_, last = rounds_of(RunFolder(tmp_path / "plain"), plan_run(plan.trials[0].config, plan.trials[0].data))
-    assert (sound.trial.status, sound.weights_hash) == ("finished", last.weights_hash)
-    assert [each.step for each in sound.trial.evaluations] == [0, 8, 12]
+    assert (finished.trial.status, finished.weights_hash) == ("finished", last.weights_hash)
+    assert [each.step for each in finished.trial.evaluations] == [0, 8, 12]
     assert diverged.trial.status == "diverged"
     assert "Stopped in round 1" in diverged.trial.notes[0]
     assert not list(plan.scratch.iterdir())
