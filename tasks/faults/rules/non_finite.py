@@ -11,7 +11,9 @@ ORDINARY_OUTPUT = 1e4
 
 def non_finite(history: History) -> Iterator[Finding]:
     breaks, fatal = history.trace.breaks, history.fatal
-    if bad_batch := next((noted for noted in breaks if noted.bad_inputs), None):
+    # A bad batch after which the loss was finite again did not end the run.
+    since = history.steps[-1] if fatal and history.points else 0
+    if bad_batch := next((noted for noted in breaks if noted.bad_inputs and noted.step >= since), None):
         yield Finding(
             cause="non_finite_input",
             severity="critical" if fatal else "warning",

@@ -217,3 +217,23 @@ def test_a_short_trace_cannot_tell(fit, mlp):
     for steps in (0, 10):
         findings = fit(model, Adam(model.parameters(), 1e-7), steps).diagnose()
         assert [(it.cause, it.severity) for it in findings] == [("cannot_tell", "info")]
+
+
+@pytest.mark.parametrize(("place", "kind"), [("x", None), ("y", "target")])
+def test_a_bad_batch_that_was_skipped_is_not_blamed_for_a_later_nan(fit, mlp, place, kind):
+    model = mlp(outputs=1)
+    optimizer = Adam(model.parameters(), 3e-3)
+
+    def step(number, x, y):
+        batch = {"x": x, "y": y[:, None] / 9}
+        if number in (10, 43):
+            batch["x" if number == 10 else place][5, 0] = math.nan
+        optimizer.zero_grad()
+        loss = mse_loss(model(batch["x"]), batch["y"])
+        if number != 10:
+            loss.backward()
+            optimizer.step()
+        return loss
+
+    finding = fit(model, optimizer, 60, step=step).diagnose()[0]
+    assert (finding.cause, finding.kind, finding.severity, finding.step) == ("non_finite_input", kind, "critical", 43)
