@@ -73,14 +73,15 @@ def _waited_for_a_plateau(history: History, high: int) -> bool:
 
 def _rises_again(history: History) -> Finding | None:
     """Past its length, a cosine climbs back the way it came. Warm restarts jump, and cyclic rates start low."""
-    rates = history.rates[history.weights == 1] if (history.weights[:MIN_STEPS] == 1).all() else history.rates[:0]
+    single = (history.weights == 1) & (history.weights[:MIN_STEPS] == 1).all()
+    rates, steps = history.rates[single], history.steps[single]
     if not len(rates) or rates[0] < 0.9 * rates.max() or not (low := np.flatnonzero(rates < rates[0] / 10)).size:
         return None
     back = np.flatnonzero(rates[low[0] :] > 0.9 * rates[0])
     climb = np.diff(rates[low[0] : low[0] + back[0] + 1]) if back.size else np.zeros(0)
     if (climb > 0).sum() < 2 or climb.max() > 0.6 * rates[0]:
         return None
-    bottom, top = (int(history.steps[low[0] + place]) for place in (np.argmax(climb > 0), back[0]))
+    bottom, top = (int(steps[low[0] + place]) for place in (np.argmax(climb > 0), back[0]))
     evidence = f"The rate fell from {rates[0]:.3g} to its floor by step {bottom}, and had climbed back by step {top}."
     return _finding("outran_its_length", bottom, evidence)
 

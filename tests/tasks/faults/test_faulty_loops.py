@@ -237,3 +237,12 @@ def test_a_bad_batch_that_was_skipped_is_not_blamed_for_a_later_nan(fit, mlp, pl
 
     finding = fit(model, optimizer, 60, step=step).diagnose()[0]
     assert (finding.cause, finding.kind, finding.severity, finding.step) == ("non_finite_input", kind, "critical", 43)
+
+
+def test_a_cosine_that_climbs_back_is_dated_rightly_in_a_thinned_trace(fit, mlp):
+    model = mlp(depth=1)
+    optimizer = SGD(model.parameters(), 0.05)
+    watch = fit(model, optimizer, 1050, scheduler=lr_scheduler.CosineAnnealingLR(optimizer, 500))
+    assert any(point.steps > 1 for point in watch.trace.points)
+    (finding,) = [it for it in watch.diagnose() if it.kind == "outran_its_length"]
+    assert finding.step == pytest.approx(500, abs=3)
