@@ -57,7 +57,9 @@ class ModelConfig(Section):
         "linear", description="What makes an image's patches: one linear map, or stride-2 layers (`patch` 2, 4, 8, …)."
     )
     heads: PositiveInt = Field(3, description="Attention heads, in the encoder and the predictor.")
-    pooling: Literal["mean", "flatten"] = Field("mean", description="How tokens become one embedding.")
+    pooling: Literal["mean", "flatten", "published"] = Field(
+        "mean", description="How tokens become one embedding. `init: hf:ID` sets `published`, that model's own way."
+    )
     projector: tuple[PositiveInt, PositiveInt] = Field((256, 32), description="The projector's hidden and last width.")
     sigreg_weight: float = Field(0.05, ge=0, le=1, description="λ, SIGReg's share of the LeJEPA loss.")
     sigreg_directions: PositiveInt = Field(64, description="Random directions that SIGReg tests in each step.")

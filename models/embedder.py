@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from jepaflow.configs.support.errors import InputError
 from jepaflow.models.encoders.base import Encoder
 from jepaflow.models.inputs import InputSpec
 
@@ -37,12 +38,19 @@ class Embedder(nn.Module):
         self.normalise = Normalise(spec)
         self.encoder = encoder
         self.pooling = pooling
-        self.features = encoder.width * (encoder.tokens if pooling == "flatten" else 1)
+        if pooling != "published":
+            self.features = encoder.width * (encoder.tokens if pooling == "flatten" else 1)
+        elif encoder.features:
+            self.features = encoder.features
+        else:
+            raise InputError("model.pooling: published needs model.init: hf:ID. Choose mean or flatten.")
 
     def pool(self, tokens: Tensor) -> Tensor:
         return tokens.flatten(1) if self.pooling == "flatten" else tokens.mean(1)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.pooling == "published":
+            return self.encoder.embed(self.normalise(x))
         tokens = self.encoder(self.normalise(x))
         return self.pool(tokens), tokens
 

@@ -1,6 +1,6 @@
 """What every encoder offers."""
 
-from torch import nn
+from torch import Tensor, nn
 
 
 class Encoder(nn.Module):
@@ -9,3 +9,9 @@ class Encoder(nn.Module):
     width: int
     tokens: int
     takes_any_size = False
+    # Set by an encoder that has a pooling of its own, and so defines `embed`.
+    features: int | None = None
+
+    def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For `model.pooling: published`: embeddings [B, features], and the tokens."""
+        raise NotImplementedError

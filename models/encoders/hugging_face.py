@@ -1,12 +1,12 @@
 """A vision model from Hugging Face, as an encoder. Only `describe` and `pretrained_weights` reach the hub."""
 
 import contextlib
-import functools
 import inspect
 import json
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -29,8 +29,27 @@ LEFT_OUT = re.compile(r"_.*|.*_implementation|auto_map|architectures|id2label|la
 CHANNELS = {1: ("grey",), 3: ("red", "green", "blue")}
 
 
+@dataclass(frozen=True)
+class Measured:
+    """What one pass through a network shows. `unused` are the parameters that its embedding does not depend on."""
+
+    tokens: int
+    width: int
+    prefix_tokens: int
+    features: int
+    hidden_widths: tuple[int, ...]
+    unused_by_tokens: frozenset[str]
+    unused: frozenset[str]
+
+
+_MEASURED: dict[tuple[str, tuple[int, ...]], Measured] = {}
+
+
 class HuggingFace(Encoder):
-    """Built from `model.architecture` alone, so a site or a stored model needs no download."""
+    """Built from `model.architecture` alone, so a site or a stored model needs no download.
+
+    `prefix_tokens` class and register tokens come before the patches. `hidden_widths` are those of `hidden_states`.
+    """
 
     def __init__(self, config: ModelConfig, spec: InputSpec) -> None:
         super().__init__()
@@ -38,14 +57,74 @@ class HuggingFace(Encoder):
             raise InputError(
                 "model.encoder: hf needs a network. Set model.init: hf:ID, such as hf:microsoft/resnet-50."
             )
-        # channels_last: as for the convnet. Only convolutions' kernels are affected.
-        self.network = _network(config.architecture).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.tokens, self.width, unused = _measured(json.dumps(config.architecture), spec.shape)
-        for name in unused:
+        with _running(spec):
+            # channels_last: as for the convnet. Only convolutions' kernels are affected.
+            self.network: Any = _network(config.architecture).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self._resizes = "interpolate_pos_encoding" in inspect.signature(self.network.forward).parameters
+            key = json.dumps(config.architecture), spec.shape
+            found = _MEASURED[key] = _MEASURED.get(key) or self._measure(spec.shape)
+        self.tokens, self.width, self.prefix_tokens = found.tokens, found.width, found.prefix_tokens
+        self.features, self.hidden_widths = found.features, found.hidden_widths
+        for name in found.unused if config.pooling == "published" else found.unused_by_tokens:
             self.network.get_parameter(name).requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _tokens(self.network, x)
+        return as_tokens(self.run(x).last_hidden_state)
+
+    def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.run(x)
+        return self.pooled(output), as_tokens(output.last_hidden_state)
+
+    def run(self, x: Tensor, hidden_states: bool = False) -> Any:
+        """transformers' output for normalised x. The first of its `hidden_states` is the first block's input."""
+        options: dict[str, Any] = {"interpolate_pos_encoding": True} if self._resizes else {}
+        if self.network.config.model_type == "vit_mae":  # it sorts the patches by this noise, even to mask none
+            options["noise"] = torch.arange(self._patches(x), device=x.device).expand(x.shape[0], -1)
+        return self.network(pixel_values=x, output_hidden_states=hidden_states, **options)
+
+    def pooled(self, output: Any) -> Tensor:
+        """The publisher's own embedding, [B, features]."""
+        if "image_embeds" in output:
+            return output.image_embeds
+        # A pooler with a dense layer, as in ViT, is missing from most checkpoints, and ViT's own classifier skips it.
+        pooler = getattr(self.network, "pooler", None)
+        dense = isinstance(pooler, nn.Module) and any(isinstance(layer, nn.Linear) for layer in pooler.modules())
+        if "pooler_output" in output and not dense:
+            return output.pooler_output.flatten(1)
+        tokens = as_tokens(output.last_hidden_state)
+        return tokens[:, 0] if self.prefix_tokens else tokens.mean(1)
+
+    def _patches(self, x: Tensor) -> int:
+        patch = self.network.config.patch_size
+        height, width = (patch, patch) if isinstance(patch, int) else patch
+        return (x.shape[2] // height) * (x.shape[3] // width)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _measure(self, shape: tuple[int, ...]) -> Measured:
+        x = torch.zeros(1, *shape)
+        with torch.random.fork_rng(devices=[]):
+            output = self.eval().run(x, hidden_states=True)
+        self.train()
+        tokens = as_tokens(output.last_hidden_state)
+        patched = output.last_hidden_state.ndim == 3 and hasattr(self.network.config, "patch_size")
+        # A network that merges patches, such as Swin, ends with fewer tokens than patches, and has no class token.
+        self.prefix_tokens = max(0, tokens.shape[1] - self._patches(x)) if patched else 0
+        pooled = self.pooled(output)
+        return Measured(
+            tokens=tokens.shape[1],
+            width=tokens.shape[2],
+            prefix_tokens=self.prefix_tokens,
+            features=pooled.shape[1],
+            hidden_widths=tuple(as_tokens(state).shape[2] for state in output.get("hidden_states", ())),
+            unused_by_tokens=_unused(self.network, tokens),
+            unused=_unused(self.network, pooled),
+        )
+
+
+def as_tokens(state: Tensor) -> Tensor:
+    """A hidden state, whether tokens or a feature map, as [B, tokens, width]."""
+    return map_to_tokens(state) if state.ndim == 4 else state
 
 
 def describe(name: str, image_size: int | Literal["auto"]) -> tuple[dict[str, Any], InputSpec]:
@@ -56,7 +135,7 @@ def describe(name: str, image_size: int | Literal["auto"]) -> tuple[dict[str, An
             architecture, trained = timm_resnets.architecture(described["architecture"]), described["pretrained_cfg"]
             mean, std, side = trained["mean"], trained["std"], trained["input_size"][-1]
         else:
-            architecture, processor = described, _json(name, "preprocessor_config.json")
+            architecture, processor = _vision_tower(described), _json(name, "preprocessor_config.json")
             mean, std = processor["image_mean"], processor["image_std"]
             if not processor.get("do_normalize", True):
                 mean, std = [0.0] * len(mean), [1.0] * len(std)
@@ -65,9 +144,7 @@ def describe(name: str, image_size: int | Literal["auto"]) -> tuple[dict[str, An
         side = side if image_size == "auto" else image_size
         channels = CHANNELS.get(len(mean), tuple(f"band-{index}" for index in range(len(mean))))
         spec = InputSpec(kind="image", channels=channels, size=(side, side), mean=mean, std=std, bounds=(0.0, 1.0))
-    architecture = _safe(architecture)
-    _measured(json.dumps(architecture), spec.shape)
-    return architecture, spec
+    return _safe(architecture), spec
 
 
 def pretrained_weights(name: str) -> dict[str, Tensor]:
@@ -77,9 +154,10 @@ def pretrained_weights(name: str) -> dict[str, Tensor]:
         if "pretrained_cfg" in described:
             weights = timm_resnets.renamed(load_file(_file(name, "model.safetensors")))
         else:
-            network, loading = _transformers().AutoModel.from_pretrained(
+            architecture = _vision_tower(described)
+            network, loading = _model_class(architecture).from_pretrained(
                 name,
-                config=_configuration(described),
+                config=_configuration(architecture),
                 cache_dir=_cache(),
                 dtype=torch.float32,
                 use_safetensors=True,
@@ -97,36 +175,56 @@ def _safe(architecture: dict[str, Any]) -> dict[str, Any]:
     return {key: _safe(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
+def _vision_tower(described: dict[str, Any]) -> dict[str, Any]:
+    """Here, the type `clip` stands for the vision tower with its projection."""
+    if "CLIPVisionModelWithProjection" in (described.get("architectures") or ()):
+        return described | {"model_type": "clip"}
+    if described.get("model_type") == "clip":
+        whole = _transformers().AutoConfig.for_model(**_safe(described))
+        return whole.vision_config.to_diff_dict() | {"model_type": "clip", "projection_dim": whole.projection_dim}
+    return described
+
+
 def _configuration(architecture: dict[str, Any]) -> Any:
-    return _transformers().AutoConfig.for_model(**_safe(architecture))
+    changes = {"clip": {"model_type": "clip_vision_model"}, "vit_mae": {"mask_ratio": 0.0}}
+    return _transformers().AutoConfig.for_model(**_safe(architecture) | changes.get(architecture["model_type"], {}))
+
+
+def _model_class(architecture: dict[str, Any]) -> Any:
+    transformers = _transformers()
+    return (
+        transformers.CLIPVisionModelWithProjection if architecture["model_type"] == "clip" else transformers.AutoModel
+    )
 
 
 def _network(architecture: dict[str, Any]) -> nn.Module:
-    return _transformers().AutoModel.from_config(_configuration(architecture), trust_remote_code=False).train()
+    build, configuration = _model_class(architecture), _configuration(architecture)
+    if build is _transformers().AutoModel:
+        return build.from_config(configuration, trust_remote_code=False).train()
+    return build(configuration).train()
 
 
-def _tokens(network: nn.Module, x: Tensor) -> Tensor:
-    resizes = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
-    features = network(pixel_values=x, **({"interpolate_pos_encoding": True} if resizes else {})).last_hidden_state
-    return map_to_tokens(features) if features.ndim == 4 else features
+def _unused(network: nn.Module, output: Tensor) -> frozenset[str]:
+    """Read off the autograd graph, which spares a backward pass."""
+    reached, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in reached:
+            reached.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    used = {id(node.variable) for node in reached if hasattr(node, "variable")}
+    return frozenset(name for name, parameter in network.named_parameters() if id(parameter) not in used)
 
 
-@functools.cache
-def _measured(architecture: str, shape: tuple[int, ...]) -> tuple[int, int, tuple[str, ...]]:
-    """The tokens, their width, and the parameters that they do not depend on, such as a pooler's."""
+@contextlib.contextmanager
+def _running(spec: InputSpec) -> Iterator[None]:
     _transformers()
     try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            network = _network(json.loads(architecture)).eval()
-            tokens = _tokens(network, torch.zeros(1, *shape))
-            tokens.sum().backward()
+        yield
     except Exception as error:  # each of hundreds of networks objects in its own way
         raise InputError(
-            f"model.init: this network does not turn images of shape {list(shape)} into features "
+            f"This network does not turn images of shape {list(spec.shape)} into features "
             f"({_first_line(error)}). Choose a vision backbone, or another data.image_size."
         ) from None
-    unused = tuple(name for name, parameter in network.named_parameters() if parameter.grad is None)
-    return tokens.shape[1], tokens.shape[2], unused
 
 
 def _json(name: str, file: str) -> dict[str, Any]:
