@@ -14,7 +14,7 @@ Columns = dict[str, np.ndarray]
 
 
 class Model:
-    """A registered encoder, with its own preprocessing and the heads that were fitted on it.
+    """An encoder, with its own preprocessing and the heads that were fitted on it.
 
     `targets` maps each label that it predicts to its classes, in the order of `probabilities`; a number has none.
     """
@@ -57,7 +57,7 @@ class Model:
 
 
 def load(model: str | os.PathLike[str]) -> Model:
-    """`model` is an MLflow model URI, such as `models:/digits@champion`."""
+    """`model` is an MLflow model URI, such as `models:/digits@champion`; `hf:ID`; or an exported safetensors."""
     return Model(load_model(os.fspath(model)))
 
 

@@ -14,7 +14,7 @@ def export(model: str, /, *, out: Path, signal: str | None = None, target: str |
     Parameters
     ----------
     model
-        A model URI, such as models:/digits@champion.
+        A model URI, such as models:/digits@champion, or hf:ID.
     out
         The file to write. Its ending, .onnx or .safetensors, chooses the format.
     signal

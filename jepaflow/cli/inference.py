@@ -104,12 +104,12 @@ def _cells(values: np.ndarray) -> list[str]:
 
 
 def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal: str | None = None) -> Result:
-    """Embed images or recordings with a registered model.
+    """Embed images or recordings with a registered or a published model.
 
     Parameters
     ----------
     model
-        A model URI, such as models:/digits@champion.
+        A model URI, such as models:/digits@champion; hf:ID; or an exported .safetensors file.
     input
         A file or a folder.
     out
@@ -138,7 +138,7 @@ def predict(model: str, input: str, /, *, out: Path, target: str | None = None) 
     Parameters
     ----------
     model
-        A model URI, such as models:/digits@champion.
+        A model URI, such as models:/digits@champion, or an exported .safetensors file.
     input
         A file or a folder.
     out
@@ -149,8 +149,12 @@ def predict(model: str, input: str, /, *, out: Path, target: str | None = None) 
     check_destination(out, input)
     from jepaflow.configs.support.text import counted, printable
     from jepaflow.model import Model
+    from jepaflow.models.encoders.hub import HUGGING_FACE
+    from jepaflow.tasks.registry.card import published_has_no_head
     from jepaflow.tasks.registry.versions import load_model
 
+    if model.startswith(HUGGING_FACE):  # before it is downloaded
+        raise published_has_no_head(model)
     stored, counter = load_model(model), Counter()
     head = stored.head(target)
     write_csv(out, counter.follow(Model(stored, counter.on_file).predictions(input, target=target)), head.classes)

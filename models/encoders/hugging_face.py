@@ -3,30 +3,31 @@
 import contextlib
 import inspect
 import json
-import os
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from jepaflow.configs.model import ModelConfig
 from jepaflow.configs.support.errors import InputError
-from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
-from jepaflow.models.encoders import timm_resnets
+from jepaflow.models.encoders import hub, image_processor, timm_resnets
 from jepaflow.models.encoders.base import Encoder
 from jepaflow.models.encoders.convnet import map_to_tokens
+from jepaflow.models.encoders.hub import import_transformers
 from jepaflow.models.inputs import InputSpec
 
-# A classifier's labels are of no use here, and the other keys would choose code to download and run.
-LEFT_OUT = re.compile(r"_.*|.*_implementation|auto_map|architectures|id2label|label2id|(torch_)?dtype|.*_version")
-CHANNELS = {1: ("grey",), 3: ("red", "green", "blue")}
+logger = logging.getLogger(__name__)
+
+# Provenance and a classifier's labels are no part of the network. The other keys would choose code to download and run.
+LEFT_OUT = re.compile(
+    rf"{hub.PROVENANCE}|_.*|.*_implementation|auto_map|architectures|id2label|label2id|(torch_)?dtype|.*_version"
+)
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,18 @@ class HuggingFace(Encoder):
     """Built from `model.architecture` alone, so a site or a stored model needs no download.
 
     `prefix_tokens` class and register tokens come before the patches. `hidden_widths` are those of `hidden_states`.
+    Given its `weights`, it is built much faster.
     """
 
-    def __init__(self, config: ModelConfig, spec: InputSpec) -> None:
+    def __init__(self, config: ModelConfig, spec: InputSpec, weights: Mapping[str, Tensor] | None = None) -> None:
         super().__init__()
         if not config.architecture:
             raise InputError(
                 "model.encoder: hf needs a network. Set model.init: hf:ID, such as hf:microsoft/resnet-50."
             )
         with _running(spec):
-            # channels_last: as for the convnet. Only convolutions' kernels are affected.
-            self.network: Any = _network(config.architecture).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.network: Any = _network(config.architecture, weights)
+            self.network.to(memory_format=torch.channels_last)  # as for the convnet; it affects only kernels
             self._resizes = "interpolate_pos_encoding" in inspect.signature(self.network.forward).parameters
             key = json.dumps(config.architecture), spec.shape
             found = _MEASURED[key] = _MEASURED.get(key) or self._measure(spec.shape)
@@ -128,46 +130,46 @@ def as_tokens(state: Tensor) -> Tensor:
 
 
 def describe(name: str, image_size: int | Literal["auto"]) -> tuple[dict[str, Any], InputSpec]:
-    """The network's architecture, and its input as it was trained, unless the size is given."""
+    """The network's architecture with its provenance, and its input as it was trained, unless the size is given."""
     with _reading(name):
-        described = _json(name, "config.json")
+        described = hub.read_json(name, hub.CONFIG)
         if "pretrained_cfg" in described:
-            architecture, trained = timm_resnets.architecture(described["architecture"]), described["pretrained_cfg"]
-            mean, std, side = trained["mean"], trained["std"], trained["input_size"][-1]
+            architecture = timm_resnets.architecture(described["architecture"])
+            spec = image_processor.of_timm(described["pretrained_cfg"])
         else:
-            architecture, processor = _vision_tower(described), _json(name, "preprocessor_config.json")
-            mean, std = processor["image_mean"], processor["image_std"]
-            if not processor.get("do_normalize", True):
-                mean, std = [0.0] * len(mean), [1.0] * len(std)
-            size = processor.get("crop_size") or processor["size"]
-            side = min(filter(None, size.values())) if isinstance(size, dict) else size
-        side = side if image_size == "auto" else image_size
-        channels = CHANNELS.get(len(mean), tuple(f"band-{index}" for index in range(len(mean))))
-        spec = InputSpec(kind="image", channels=channels, size=(side, side), mean=mean, std=std, bounds=(0.0, 1.0))
-    return _safe(architecture), spec
+            architecture, spec = _vision_tower(described), _processed_input(name)
+        provenance = {hub.PROVENANCE: hub.read_provenance(name).model_dump()}
+    sized = spec if image_size == "auto" else spec.model_copy(update={"size": (image_size, image_size)})
+    return _safe(architecture) | provenance, sized
 
 
 def pretrained_weights(name: str) -> dict[str, Tensor]:
     """Under the names that `HuggingFace` gives them. They are read from safetensors only."""
     with _reading(name):
-        described = _json(name, "config.json")
+        described, folder = hub.read_json(name, hub.CONFIG), hub.weights_folder(name)
         if "pretrained_cfg" in described:
-            weights = timm_resnets.renamed(load_file(_file(name, "model.safetensors")))
+            weights = timm_resnets.renamed(load_file(folder / "model.safetensors"))
         else:
-            architecture = _vision_tower(described)
-            network, loading = _model_class(architecture).from_pretrained(
-                name,
-                config=_configuration(architecture),
-                cache_dir=_cache(),
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-            if missing := sorted(key for key in loading["missing_keys"] if not re.search("pooler|num_batches", key)):
-                raise ValueError(f"its weights lack {missing[0]}")
+            network, missing = _loaded(_vision_tower(described), folder, use_safetensors=True)
+            if needed := [key for key in missing if not re.search("pooler|num_batches", key)]:
+                raise ValueError(f"its weights lack {needed[0]}")
             weights = network.state_dict()
+            # A dense pooler is never used, and random weights in it would change the model's hash at every load.
+            weights |= {key: torch.zeros_like(weights[key]) for key in missing if weights[key].ndim == 2}
     return {f"network.{key}": tensor for key, tensor in weights.items()}
+
+
+def _processed_input(name: str) -> InputSpec:
+    folder = hub.model_file(name, "preprocessor_config.json", "processor_config.json").parent
+    processor = import_transformers().AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    spec = image_processor.of_processor(processor)
+    if not image_processor.reproduces(spec, processor):
+        logger.warning(
+            "hf:%s: its image processor does more than resize, crop and normalise a square, "
+            "so the embeddings will differ from the publisher's.",
+            name,
+        )
+    return spec
 
 
 def _safe(architecture: dict[str, Any]) -> dict[str, Any]:
@@ -180,28 +182,51 @@ def _vision_tower(described: dict[str, Any]) -> dict[str, Any]:
     if "CLIPVisionModelWithProjection" in (described.get("architectures") or ()):
         return described | {"model_type": "clip"}
     if described.get("model_type") == "clip":
-        whole = _transformers().AutoConfig.for_model(**_safe(described))
+        whole = import_transformers().AutoConfig.for_model(**_safe(described))
         return whole.vision_config.to_diff_dict() | {"model_type": "clip", "projection_dim": whole.projection_dim}
     return described
 
 
 def _configuration(architecture: dict[str, Any]) -> Any:
     changes = {"clip": {"model_type": "clip_vision_model"}, "vit_mae": {"mask_ratio": 0.0}}
-    return _transformers().AutoConfig.for_model(**_safe(architecture) | changes.get(architecture["model_type"], {}))
-
-
-def _model_class(architecture: dict[str, Any]) -> Any:
-    transformers = _transformers()
-    return (
-        transformers.CLIPVisionModelWithProjection if architecture["model_type"] == "clip" else transformers.AutoModel
+    return import_transformers().AutoConfig.for_model(
+        **_safe(architecture) | changes.get(architecture["model_type"], {})
     )
 
 
-def _network(architecture: dict[str, Any]) -> nn.Module:
-    build, configuration = _model_class(architecture), _configuration(architecture)
-    if build is _transformers().AutoModel:
-        return build.from_config(configuration, trust_remote_code=False).train()
-    return build(configuration).train()
+def _model_class(architecture: dict[str, Any], configuration: Any) -> Any:
+    """Always one of transformers' own."""
+    transformers = import_transformers()
+    if architecture["model_type"] == "clip":
+        return transformers.CLIPVisionModelWithProjection
+    found = transformers.MODEL_MAPPING[type(configuration)]
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _network(architecture: dict[str, Any], weights: Mapping[str, Tensor] | None) -> nn.Module:
+    if weights is None:
+        configuration = _configuration(architecture)
+        return _model_class(architecture, configuration)(configuration).train()
+    own = {name.removeprefix("network."): tensor for name, tensor in weights.items()}
+    network, missing = _loaded(architecture, None, state_dict=own)
+    if missing:
+        raise ValueError(f"its weights lack {missing[0]}")
+    return network
+
+
+def _loaded(architecture: dict[str, Any], folder: Path | None, **source: Any) -> tuple[nn.Module, list[str]]:
+    """The network, and the weights that were missing. It draws none of the others, which is most of a build's time."""
+    output = import_transformers().logging
+    with contextlib.ExitStack() as stack, torch.random.fork_rng(devices=[]):
+        if output.is_progress_bar_enabled():
+            output.disable_progress_bar()
+            stack.callback(output.enable_progress_bar)
+        configuration = _configuration(architecture)
+        build = _model_class(architecture, configuration)
+        network, loading = build.from_pretrained(
+            folder, config=configuration, dtype=torch.float32, output_loading_info=True, **source
+        )
+    return network.train(), sorted(loading["missing_keys"])
 
 
 def _unused(network: nn.Module, output: Tensor) -> frozenset[str]:
@@ -217,7 +242,7 @@ def _unused(network: nn.Module, output: Tensor) -> frozenset[str]:
 
 @contextlib.contextmanager
 def _running(spec: InputSpec) -> Iterator[None]:
-    _transformers()
+    import_transformers()
     try:
         yield
     except Exception as error:  # each of hundreds of networks objects in its own way
@@ -227,47 +252,19 @@ def _running(spec: InputSpec) -> Iterator[None]:
         ) from None
 
 
-def _json(name: str, file: str) -> dict[str, Any]:
-    return json.loads(_file(name, file).read_bytes())
-
-
-def _file(name: str, file: str) -> Path:
-    if Path(name).is_absolute():
-        return Path(name) / file
-    _transformers()
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(name, file, cache_dir=_cache()))
-
-
-def _cache() -> Path | None:
-    chosen = os.environ.get("HF_HOME") or os.environ.get("HF_HUB_CACHE")
-    return None if chosen else Workspace.current().path / "hugging_face"
-
-
 @contextlib.contextmanager
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+    except Exception as error:  # as do their files
         problem = f"its files do not give {error}" if isinstance(error, KeyError) else _first_line(error)
         raise InputError(
-            f"model.init: hf:{name} cannot be read as an image model ({problem}). Check the name and the connection, "
-            "or give a folder as hf:./FOLDER."
+            f"hf:{name} cannot be read as an image model ({problem}). Check the name, set HF_TOKEN if the model is "
+            "gated, or give a folder as hf:./FOLDER."
         ) from None
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__
-
-
-def _transformers() -> ModuleType:
-    turn_telemetry_off()
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    try:
-        import transformers
-    except ImportError:
-        raise InputError('A Hugging Face model needs an extra: pip install ".[hf]"') from None
-    return transformers

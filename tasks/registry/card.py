@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import ValidationError, computed_field
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 
@@ -15,6 +16,7 @@ from jepaflow.configs.support.errors import InputError, IntegrityError
 from jepaflow.configs.support.names import suggestion
 from jepaflow.configs.support.own_code import short_name, store_code, with_stored_code
 from jepaflow.models.embedder import Embedder
+from jepaflow.models.encoders.hub import Provenance, provenance_of
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
@@ -61,6 +63,28 @@ class ModelCard(Value):
     journal_head: str
     digests: dict[str, str] = {}
     config: Config
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def published(self) -> Provenance | None:
+        """The published model that it is, or that it descends from."""
+        return provenance_of(self.config.model.architecture)
+
+    @classmethod
+    def of(cls, objective: Objective, config: Config, *, journal_head: str = "", **known: Any) -> "ModelCard":
+        """`known` are the fields that neither the objective nor its config tells."""
+        return cls(
+            objective=short_name(config.model.objective),
+            encoder=short_name(config.model.encoder),
+            pooling=objective.embedder().pooling,
+            embeddings={
+                name: Embedding(channels=embedder.channels, features=embedder.features)
+                for name, embedder in objective.embedders().items()
+            },
+            journal_head=journal_head,
+            config=config,
+            **known,
+        )
 
 
 @dataclass(frozen=True)
@@ -114,6 +138,8 @@ class StoredModel:
 
     def head(self, target: str | None) -> Head:
         heads = {head.target: head for head in self.heads}
+        if not heads and not self.card.run_id:
+            raise published_has_no_head(self.card.started_from or "This model")
         if not heads:
             raise InputError(
                 f"The model of run {self.card.run_id} only embeds: its data had fewer than {MIN_LABELS} labels. "
@@ -122,6 +148,13 @@ class StoredModel:
         if target is not None and target not in heads:
             raise InputError(f"--target: this model does not predict {target!r}. {suggestion(target, heads)}")
         return self.heads[0] if target is None else heads[target]
+
+
+def published_has_no_head(uri: str) -> InputError:
+    return InputError(
+        f"{uri} only embeds: a published model has no head for your labels. "
+        f"Train with --set model.init={uri} on labelled data, and predict with the model that the run registers."
+    )
 
 
 METADATA_KEY = "jepaflow"

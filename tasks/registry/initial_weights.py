@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from jepaflow.configs.loading import load_config
@@ -18,17 +17,17 @@ from jepaflow.configs.support.own_code import is_own, short_name
 from jepaflow.configs.support.text import counted
 from jepaflow.models.adoption import adopt
 from jepaflow.models.encoders import hugging_face
+from jepaflow.models.encoders.hub import HUGGING_FACE
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData
 from jepaflow.tasks.evaluation.seen import NOTHING, without_seen
-from jepaflow.tasks.registry.card import METADATA_KEY, ExportMetadata
 from jepaflow.tasks.registry.champion import champion_version
+from jepaflow.tasks.registry.to_safetensors import read_file
 from jepaflow.tasks.registry.versions import load_model, pinned
 from jepaflow.tasks.run.preparation import stays_at_sites
 from jepaflow.tasks.verification.champion import FILTER_KEYS
 
-HUGGING_FACE = "hf:"
 # These steer training, and stay the run's own. Every other key of `model` shapes the weights.
 TRAINING_KEYS = {
     *("objective", "init", "sigreg_weight", "sigreg_directions", "temperature", "mask_ratio", "log_uniform_frac"),
@@ -75,7 +74,7 @@ def resolve_init(config: Config) -> Init:
         source = f"models:/{config.model_name}/{version}"
     if source.startswith(HUGGING_FACE):
         architecture, spec = hugging_face.describe(source.removeprefix(HUGGING_FACE), config.data.image_size)
-        fixed: dict[str, Any] = {"model.encoder": "hf", "model.pooling": "mean"}
+        fixed: dict[str, Any] = {"model.encoder": "hf", "model.pooling": "published"}
         model = config.model.model_copy(update={"architecture": architecture})
         return _inheriting(config.model_copy(update={"model": model}), source, spec, fixed)
     source = pinned(source) if URI.match(source) else source
@@ -155,15 +154,7 @@ def _parent(source: str) -> Parent:
 def _from_file(path: Path) -> Parent:
     if not path.is_file():
         raise InputError(f"model.init: {path} does not exist. Give scratch, champion, a model URI, a file or hf:ID.")
-    try:
-        with safe_open(path, "pt") as file:
-            weights, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except SafetensorError as error:
-        raise InputError(
-            f"model.init: {path} is not a safetensors file ({error}). Pickles are never read: save the state dict "
-            "with safetensors.torch.save_file."
-        ) from None
-    if METADATA_KEY not in metadata:
+    weights, export = read_file(path)
+    if export is None:
         return Parent(weights, seen=NOTHING)
-    export = ExportMetadata.parse(metadata[METADATA_KEY], path)
     return Parent(weights, export.config, export.spec, export.holdout_rule)

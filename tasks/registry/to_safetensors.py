@@ -2,17 +2,23 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
+from torch import Tensor
 
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.own_code import own_code
+from jepaflow.models.adoption import adopt
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.evaluation.head import Head
-from jepaflow.tasks.registry.card import METADATA_KEY, ExportMetadata
+from jepaflow.tasks.registry.card import METADATA_KEY, ExportMetadata, ModelCard, StoredModel
 from jepaflow.tasks.registry.export import Outputs, live_outputs
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
 
@@ -34,7 +40,45 @@ def decode(content: bytes, config: Config) -> Callable[[np.ndarray], Outputs]:
     embedder = next(each for each in embedders if each.channels == metadata.channels)
     embedder.encoder.load_state_dict(strip_prefix(tensors, "encoder"))
     embedder.normalise.mean, embedder.normalise.std = tensors["normalise.mean"], tensors["normalise.std"]
-    head = None
-    if predicts := metadata.prediction:
-        head = Head(predicts.target, predicts.classes, tensors["head.weight"].numpy(), tensors["head.bias"].numpy())
-    return functools.partial(live_outputs, embedder, head)
+    return functools.partial(live_outputs, embedder, _head(tensors, metadata))
+
+
+def read_file(path: Path) -> tuple[dict[str, Tensor], ExportMetadata | None]:
+    """Any safetensors file's tensors, with the metadata if `export` wrote it."""
+    try:
+        with safe_open(path, "pt") as file:
+            tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(
+            f"{path} is not a safetensors file ({error}). Pickles are never read: save the state dict "
+            "with safetensors.torch.save_file."
+        ) from None
+    return tensors, ExportMetadata.parse(metadata[METADATA_KEY], path) if METADATA_KEY in metadata else None
+
+
+def load_export(path: Path) -> StoredModel:
+    """The file holds the encoder and one head, so the objective's other parts are untrained."""
+    if not path.is_file():
+        raise InputError(f"{path}: there is no such file. `jepaflow export` writes one.")
+    tensors, metadata = read_file(path)
+    if metadata is None:
+        raise InputError(f"{path}: does not describe its network, as `jepaflow export` would. Give it as model.init.")
+    if own := own_code(metadata.config):  # a file must not choose what is imported
+        raise InputError(f"{path}: needs the code of {min(own.values())}, which it does not hold. Use the model's URI.")
+    if metadata.channels != metadata.spec.channels:
+        raise InputError(f"{path}: holds the encoder of one signal alone. Export the model without --signal.")
+    objective = build_objective(metadata.config, metadata.spec).eval()
+    try:
+        adopt(objective, tensors)
+        head = _head(tensors, metadata)
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{path}: its tensors do not fit its metadata ({error}). Export it again.") from None
+    known = metadata.model_dump(include={"run_id", "weights_hash", "spec", "holdout_rule"})
+    card = ModelCard.of(objective, metadata.config, predictions=(metadata.prediction,) if head else (), **known)
+    return StoredModel(card, objective, (head,) if head else ())
+
+
+def _head(tensors: Mapping[str, Tensor], metadata: ExportMetadata) -> Head | None:
+    if not (predicts := metadata.prediction):
+        return None
+    return Head(predicts.target, predicts.classes, tensors["head.weight"].numpy(), tensors["head.bias"].numpy())

@@ -9,13 +9,17 @@ from typing import Any
 
 import torch
 
+from jepaflow.configs.paths import URI
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import suggestion
 from jepaflow.configs.support.retries import retry_on_outage
 from jepaflow.configs.support.text import counted
 from jepaflow.configs.support.workspace import Workspace
+from jepaflow.models.encoders.hub import HUGGING_FACE
 from jepaflow.tasks.registry.card import CARD, StoredModel
 from jepaflow.tasks.registry.packaging import CONTENTS, check_load_back, save_model
+from jepaflow.tasks.registry.published import load_published
+from jepaflow.tasks.registry.to_safetensors import load_export
 from jepaflow.tasks.tracking.client import ignoring, mlflow_client, tracking_uri, workspace_uri
 
 REGISTERED = re.compile(r"models:/([^/@]+)(?:@(.+)|/(\d+|latest))")
@@ -37,6 +41,8 @@ def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: P
         client.create_registered_model(name)
     tags = card.model_dump(include={"objective", "encoder", "pooling", "weights_hash", "journal_head"})
     tags |= {"started_from": card.started_from} if card.started_from else {}
+    if card.published:
+        tags |= {f"published.{key}": value for key, value in card.published if value}
     description = f"A {card.encoder} encoder ({card.pooling} pooling), trained with {card.objective}."
     if card.predictions:
         description += f" It predicts {counted(len(card.predictions), 'label')}."
@@ -55,7 +61,12 @@ def registered_head(run_id: str) -> str | None:
 
 
 def load_model(uri: str) -> StoredModel:
-    """`uri` is `models:/NAME@ALIAS`, `models:/NAME/VERSION`, `runs:/RUN/model`, or a downloaded model's folder."""
+    """`uri` is `models:/NAME@ALIAS`, `models:/NAME/VERSION`, `runs:/RUN/model`, `hf:ID`, a downloaded model's
+    folder, or a safetensors file from `export`."""
+    if uri.startswith(HUGGING_FACE):
+        return load_published(uri)
+    if uri.lower().endswith(".safetensors") and not URI.match(uri):
+        return load_export(Path(uri))
     with contextlib.nullcontext(Path(uri)) if Path(uri).is_dir() else _downloaded(_source(uri)) as folder:
         if not (folder / CONTENTS / CARD).exists():
             raise InputError(f"{uri}: is not a model that jepaflow made. `jepaflow runs` lists those that are.")

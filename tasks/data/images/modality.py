@@ -90,6 +90,8 @@ class Images:
     def describe(self, layout: Layout, surveys: Sequence[list[int]]) -> str:
         count, (height, width) = len(layout.spec.channels), layout.spec.size
         colour = {1: "grey", 3: "colour"}.get(count, f"{count} channels")
+        if (resize := layout.spec.resize) and (resize.keep_aspect or resize.crop_pct < 1):
+            colour += ", centre-cropped"
         sides = sorted({survey[1] for survey in surveys})
         found = f"{sides[0]}" if len(sides) == 1 else f"{sides[0]} to {sides[-1]}" if sides else ""
         size = f"Images: {width}×{height}, {colour}" + (f" (the files' longer side is {found})" if found else "")
@@ -139,7 +141,7 @@ def _blocks(pictures: Pictures, layout: Layout) -> Iterator[Block]:
             x, ids = np.empty((len(images), *shape), layout.dtype), np.empty(len(images), np.int64)
             for row, image in enumerate(map(simplest, images)):
                 ids[row] = pixel_key(image)
-                x[row] = _stored(fitted(image, shape), x.dtype)
+                x[row] = _stored(fitted(image, layout.spec), x.dtype)
             yield Block(x, ids, ids)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from jepaflow.configs.data import MAX_CHANNELS
+from jepaflow.models.inputs import STRETCH, InputSpec, Resize
 from jepaflow.tasks.data.cache.hashing import key_of
 
 MAX_PIXELS = 80_000_000  # above any ordinary camera, and under the size at which Pillow suspects a bomb
@@ -113,21 +114,21 @@ def pixel_key(image: np.ndarray) -> int:
     return key_of(str(image.shape).encode(), image.data)
 
 
-def fitted(image: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """[H, W, C] as [channels, height, width], in the same type. The whole image is kept, stretched if need be."""
-    channels, height, width = shape
+def fitted(image: np.ndarray, spec: InputSpec) -> np.ndarray:
+    """[H, W, C] as the spec's [channels, height, width], in the same type."""
+    channels, height, width = spec.shape
     if image.shape[2] != channels and not (image.shape[2] == 1 or (image.shape[2], channels) == (3, 1)):
         raise ValueError(f"it has {image.shape[2]} channels where {channels} are needed")
     planes = image.transpose(2, 0, 1)
-    if planes.shape[1:] != (height, width):
-        planes = np.stack([_resized(plane, height, width) for plane in planes])
+    if spec.resize or planes.shape[1:] != (height, width):
+        planes = np.stack([_resized(plane, spec.resize or STRETCH, height, width) for plane in planes])
     if len(planes) > channels:
         planes = np.rint((planes * LUMA[:, None, None]).sum(0, keepdims=True)).astype(image.dtype)
     return planes if len(planes) == channels else planes.repeat(channels, 0)
 
 
-def _resized(plane: np.ndarray, height: int, width: int) -> np.ndarray:
+def _resized(plane: np.ndarray, resize: Resize, height: int, width: int) -> np.ndarray:
     if plane.dtype == np.uint8:
-        return np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR))
-    resized = Image.fromarray(plane.astype(np.float32)).resize((width, height), Image.Resampling.BILINEAR)
-    return np.rint(np.asarray(resized)).astype(plane.dtype)
+        return np.asarray(resize.apply(Image.fromarray(plane), height, width))
+    resized = np.asarray(resize.apply(Image.fromarray(plane.astype(np.float32)), height, width))
+    return np.rint(resized).clip(0, np.iinfo(plane.dtype).max).astype(plane.dtype)  # bicubic overshoots at edges

@@ -1,0 +1,66 @@
+"""A published model's preprocessing, as an InputSpec."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jepaflow.models.inputs import STRETCH, InputSpec, Resize
+
+CHANNELS = {1: ("grey",), 3: ("red", "green", "blue")}
+# From this side on, ConvNeXt's processor stretches the whole image.
+CONVNEXT_UNCROPPED = 384
+
+
+def of_processor(processor: Any) -> InputSpec:
+    """From one of transformers' image processors."""
+    settings = processor.to_dict()
+    size = {key: value for key, value in settings["size"].items() if value}
+    side = resized = min(size.values())
+    keep_aspect = "shortest_edge" in size
+    if settings.get("do_center_crop"):
+        side = min(filter(None, settings["crop_size"].values()))
+    if type(processor).__name__.startswith("ConvNext") and side >= CONVNEXT_UNCROPPED:
+        keep_aspect = False
+    elif settings.get("crop_pct"):
+        resized = int(resized / settings["crop_pct"])
+    interpolation: Any = Image.Resampling(settings["resample"]).name.lower()
+    mean, std = np.array(settings["image_mean"], float), np.array(settings["image_std"], float)
+    if not settings.get("do_normalize"):
+        mean, std = np.zeros_like(mean), np.ones_like(std)
+    white = round(255 * settings["rescale_factor"], 9) if settings.get("do_rescale") else 255
+    resize = Resize(keep_aspect=keep_aspect, crop_pct=side / resized, interpolation=interpolation)
+    return _spec(side, (mean / white).tolist(), (std / white).tolist(), resize)
+
+
+def of_timm(settings: dict[str, Any]) -> InputSpec:
+    """From timm's `pretrained_cfg`, as its `create_transform` reads it. The defaults are timm's."""
+    side = settings["input_size"][-1]
+    resize = Resize(
+        keep_aspect=settings.get("crop_mode") != "squash",
+        crop_pct=side / int(side / settings.get("crop_pct", 0.875)),
+        interpolation=settings.get("interpolation", "bicubic"),
+        round_offset=True,
+    )
+    return _spec(side, settings["mean"], settings["std"], resize)
+
+
+def reproduces(spec: InputSpec, processor: Any) -> bool:
+    """Whether the two make the same of a wide image of noise. A few processors also pad, or reorder the channels."""
+    planes = np.random.default_rng(0).integers(256, size=(len(spec.channels), 61, 83), dtype=np.uint8)
+    theirs = np.asarray(processor(planes, input_data_format="channels_first")["pixel_values"][0])
+    resized = np.stack([(spec.resize or STRETCH).apply(Image.fromarray(plane), *spec.size) for plane in planes])
+    ours = ((resized.T / 255 - spec.mean) / spec.std).T
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, atol=1e-4)
+
+
+def _spec(side: int, mean: list[float], std: list[float], resize: Resize) -> InputSpec:
+    return InputSpec(
+        kind="image",
+        channels=CHANNELS.get(len(mean), tuple(f"band-{index}" for index in range(len(mean)))),
+        size=(side, side),
+        mean=mean,
+        std=std,
+        bounds=(0.0, 1.0),
+        resize=None if resize == STRETCH else resize,
+    )
