@@ -160,13 +160,20 @@ def pretrained_weights(name: str) -> dict[str, Tensor]:
 
 
 def _processed_input(name: str) -> InputSpec:
-    folder = hub.model_file(name, "preprocessor_config.json", "processor_config.json").parent
-    processor = import_transformers().AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
-    spec = image_processor.of_processor(processor)
-    if not image_processor.reproduces(spec, processor):
+    """transformers knows each processor's defaults, and so fills in what the file leaves out."""
+    path = hub.model_file(name, "preprocessor_config.json", "processor_config.json")
+    stated = hub.read_json(name, path.name)
+    spec, confirmed = None, False
+    with contextlib.suppress(Exception):  # some processors need torchvision, and some refuse their own settings
+        processors = import_transformers().AutoImageProcessor
+        processor = processors.from_pretrained(path.parent, backend="pil", trust_remote_code=False)
+        spec = image_processor.of_processor(processor.to_dict())
+        confirmed = image_processor.reproduces(spec, processor)
+    spec = spec or image_processor.of_processor(stated.get("image_processor", stated))
+    if not confirmed:
         logger.warning(
-            "hf:%s: its image processor does more than resize, crop and normalise a square, "
-            "so the embeddings will differ from the publisher's.",
+            "hf:%s: its image processor cannot be run here, or does more than resize, crop and normalise a square. "
+            "The embeddings may differ from the publisher's.",
             name,
         )
     return spec

@@ -12,23 +12,22 @@ CHANNELS = {1: ("grey",), 3: ("red", "green", "blue")}
 CONVNEXT_UNCROPPED = 384
 
 
-def of_processor(processor: Any) -> InputSpec:
-    """From one of transformers' image processors."""
-    settings = processor.to_dict()
-    size = {key: value for key, value in settings["size"].items() if value}
-    side = resized = min(size.values())
-    keep_aspect = "shortest_edge" in size
+def of_processor(settings: dict[str, Any]) -> InputSpec:
+    """From the settings of one of transformers' image processors."""
+    size = settings["size"]
+    side = resized = _side(size)
+    keep_aspect = isinstance(size, dict) and bool(size.get("shortest_edge"))
     if settings.get("do_center_crop"):
-        side = min(filter(None, settings["crop_size"].values()))
-    if type(processor).__name__.startswith("ConvNext") and side >= CONVNEXT_UNCROPPED:
+        side = _side(settings["crop_size"])
+    if settings.get("image_processor_type", "").startswith("ConvNext") and side >= CONVNEXT_UNCROPPED:
         keep_aspect = False
-    elif settings.get("crop_pct"):
+    elif keep_aspect and settings.get("crop_pct"):
         resized = int(resized / settings["crop_pct"])
-    interpolation: Any = Image.Resampling(settings["resample"]).name.lower()
+    interpolation: Any = Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR)).name.lower()
     mean, std = np.array(settings["image_mean"], float), np.array(settings["image_std"], float)
-    if not settings.get("do_normalize"):
+    if not settings.get("do_normalize", True):
         mean, std = np.zeros_like(mean), np.ones_like(std)
-    white = round(255 * settings["rescale_factor"], 9) if settings.get("do_rescale") else 255
+    white = round(255 * settings.get("rescale_factor", 1 / 255), 9) if settings.get("do_rescale", True) else 255
     resize = Resize(keep_aspect=keep_aspect, crop_pct=side / resized, interpolation=interpolation)
     return _spec(side, (mean / white).tolist(), (std / white).tolist(), resize)
 
@@ -52,6 +51,10 @@ def reproduces(spec: InputSpec, processor: Any) -> bool:
     resized = np.stack([(spec.resize or STRETCH).apply(Image.fromarray(plane), *spec.size) for plane in planes])
     ours = ((resized.T / 255 - spec.mean) / spec.std).T
     return ours.shape == theirs.shape and np.allclose(ours, theirs, atol=1e-4)
+
+
+def _side(size: int | dict[str, int | None]) -> int:
+    return size if isinstance(size, int) else min(filter(None, size.values()))
 
 
 def _spec(side: int, mean: list[float], std: list[float], resize: Resize) -> InputSpec:

@@ -134,9 +134,20 @@ def test_an_exported_file_is_a_start_with_its_preprocessing_and_split(classifier
     assert same == {name for name in parent if name.startswith("backbone") and parent[name].ndim > 1}
 
 
+def test_an_exported_file_predicts_as_its_model_does(classifier, regressor, lab, tmp_path):
+    path = tmp_path / "model.safetensors"
+    for uri, source, output in ((IMAGES, lab.images[:9], "probabilities"), (RECORDINGS, regressor.recording, "value")):
+        export(uri, out=path)
+        exported, registered = jepaflow.load(path), jepaflow.load(uri)
+        assert exported.weights_hash == registered.weights_hash
+        np.testing.assert_allclose(exported.predict(source)[output], registered.predict(source)[output], 1e-3, 1e-4)
+
+
 def test_one_signal_is_exported_without_a_head(regressor, tmp_path):
     path = tmp_path / "ppg.safetensors"
     assert export(RECORDINGS, out=path, signal="ppg").data["outputs"] == ["embeddings"]
+    with pytest.raises(jepaflow.InputError, match="one signal alone"):
+        jepaflow.load(path)
     assert export(RECORDINGS, out=path).data["outputs"] == ["embeddings", "value"]
 
 

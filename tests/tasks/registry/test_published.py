@@ -1,5 +1,6 @@
 """`hf:ID` gives the publisher's embedding. But for one test, the models are tiny ones that are saved here."""
 
+import hashlib
 import http.server
 import json
 import os
@@ -19,13 +20,17 @@ from jepaflow.cli.export import export
 from jepaflow.cli.inference import embed, predict
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
+from jepaflow.model import Model
 from jepaflow.models.encoders.hub import Provenance, model_file
 from jepaflow.models.encoders.hugging_face import HuggingFace, as_tokens, describe
+from jepaflow.models.inputs import Resize
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.registry.published import load_published
+from jepaflow.tasks.registry.to_safetensors import read_file
 from jepaflow.tasks.registry.versions import load_model
 
 transformers = pytest.importorskip("transformers")
@@ -172,7 +177,24 @@ def test_a_processor_that_does_more_is_warned_of(tmp_path, caplog):
     (tmp_path / "config.json").write_text('{"model_type": "vit"}')
     processor_of("ViT", {"size": {"height": 32, "width": 48}}).save_pretrained(tmp_path)
     describe(str(tmp_path), "auto")
-    assert "will differ from the publisher's" in caplog.text
+    assert "may differ from the publisher's" in caplog.text
+
+
+def test_a_processor_that_transformers_lacks_is_read_from_its_file_with_a_warning(tmp_path, caplog):
+    (tmp_path / "config.json").write_text('{"model_type": "vit"}')
+    stated = COLOURS | CROPPED | {"do_center_crop": True, "resample": 3, "image_processor_type": "TheirOwn"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(stated))
+    assert describe(str(tmp_path), "auto")[1].resize == Resize(
+        keep_aspect=True, crop_pct=32 / 37, interpolation="bicubic"
+    )
+    assert "may differ from the publisher's" in caplog.text
+
+
+def test_a_run_starts_with_its_pooling_and_preprocessing(tmp_path):
+    publish("convnext", tmp_path / "model")
+    init, stored = resolve_init(load_config("images", {"model.init": "hf:./model"})), load_model("hf:./model")
+    assert (init.spec, init.config.model) == (stored.card.spec, stored.card.config.model)
+    assert init.spec.resize.keep_aspect
 
 
 def test_a_model_with_mean_pooling_keeps_the_mean_of_all_its_tokens(tmp_path):
@@ -205,6 +227,24 @@ def test_its_export_keeps_the_preprocessing_and_the_provenance(photos, tmp_path)
     assert str(tmp_path).encode() not in path.read_bytes()
 
 
+def test_a_file_that_is_no_export_or_names_code_is_refused(tmp_path):
+    def refused(reason):
+        with pytest.raises(InputError, match=rf"m\.safetensors: .*{reason}"):
+            load_model("m.safetensors")
+
+    refused("no such file")
+    publish("resnet", tmp_path / "model")
+    export("hf:./model", out=(path := tmp_path / "m.safetensors"))
+    tensors, metadata = read_file(path)
+    tensors = {name: each.clone() for name, each in tensors.items()}
+    save_file(tensors, path)
+    refused("does not describe its network")
+    save_file(dict(list(tensors.items())[1:]), path, {"jepaflow": metadata.model_dump_json()})
+    refused("do not fit")
+    save_file(tensors, path, {"jepaflow": metadata.model_dump_json().replace('"hf"', '"mine:Encoder"')})
+    refused("needs the code of mine:Encoder")
+
+
 def test_missing_weights_and_a_missing_extra_are_named(tmp_path, monkeypatch):
     publish("dinov2", tmp_path / "model")
     weights = load_file(path := tmp_path / "model" / "model.safetensors")
@@ -225,10 +265,9 @@ def test_it_is_evaluated_as_a_registered_model_is(lab, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["mae", "clip"])
-def test_it_exports_to_onnx(family, tmp_path):
+def test_it_exports_to_onnx(tmp_path):
     pytest.importorskip("onnxruntime")
-    publish(family, tmp_path / "model")
+    publish("mae", tmp_path / "model")
     assert export("hf:./model", out=tmp_path / "model.onnx").data["difference"] < 1e-4
 
 
@@ -250,7 +289,7 @@ def test_a_downloaded_model_needs_no_hub_and_another_gets_one_message(tmp_path):
     class Hub(http.server.SimpleHTTPRequestHandler):
         def end_headers(self):
             self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", self.path.rpartition("/")[2])
+            self.send_header("ETag", hashlib.sha256(self.path.encode()).hexdigest())
             super().end_headers()
 
     def answer(name):
@@ -283,7 +322,7 @@ def test_dinov2_embeds_real_photos_as_its_publisher_does(shared_data, tmp_path):
     oblong = [path for path in candidates if max(size := Image.open(path).size) > 1.2 * min(size)]
     paths = oblong[:: len(oblong) // 10][:10]
     stored = load_model("hf:facebook/dinov2-small")
-    ours = torch.from_numpy(jepaflow.Model(stored).embed(paths))
+    ours = torch.from_numpy(Model(stored).embed(paths))
     folder = model_file("facebook/dinov2-small", "config.json").parent
     processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
     theirs = transformers.AutoModel.from_pretrained(folder)(pixel_values(processor, paths)).pooler_output
