@@ -48,7 +48,7 @@ def reproduces(spec: InputSpec, processor: Any) -> bool:
     """Whether the two make the same of a wide image of noise. A few processors also pad, or reorder the channels."""
     planes = np.random.default_rng(0).integers(256, size=(len(spec.channels), 61, 83), dtype=np.uint8)
     theirs = np.asarray(processor(planes, input_data_format="channels_first")["pixel_values"][0])
-    resized = np.stack([(spec.resize or STRETCH).apply(Image.fromarray(plane), *spec.size) for plane in planes])
+    resized = np.array([(spec.resize or STRETCH).apply(Image.fromarray(plane), *spec.size) for plane in planes])
     ours = ((resized.T / 255 - spec.mean) / spec.std).T
     return ours.shape == theirs.shape and np.allclose(ours, theirs, atol=1e-4)
 

@@ -145,6 +145,8 @@ def _check_fits(dataset: Dataset, wanted: InputSpec, config: DataConfig, *, stor
             f"{dataset.folder}: was prepared as {found.kind}s of shape {list(found.shape)}, which is not what this "
             "run needs. Match data.kind, data.image_size and data.channels to it, or give the raw files."
         )
+    if found.resize != wanted.resize:
+        raise InputError(f"{dataset.folder}: its images were not cropped as this model needs. Give the raw files.")
 
 
 def _everything(dataset: Dataset, rule: HoldoutRule, targets: Sequence[Target]) -> Chosen:

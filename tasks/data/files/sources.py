@@ -128,7 +128,8 @@ def pointer_of(source: SourceConfig, data: DataConfig, spec: InputSpec | None, c
     """The file that names the folder last prepared from this source with these settings."""
     where = source.model_dump(mode="json", include=set(SourceConfig.model_fields))
     how = data.model_dump(mode="json", include={"kind", "image_size", "channels", "signals"})
-    return cache / "sources" / name_of(where, how, spec and spec.shape)
+    resized = [spec.resize.model_dump()] if spec and spec.resize else []
+    return cache / "sources" / name_of(where, how, spec and spec.shape, *resized)
 
 
 def already_prepared(source: SourceConfig, pointer: Path, cache: Path) -> tuple[Dataset, str] | None:

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from jepaflow.configs.support.errors import InputError
+from jepaflow.models.inputs import Resize
 from jepaflow.tasks.data.cache.selections import Samples
 
 FLAT = [f"{index:02}.png" for index in range(30)]
@@ -226,3 +227,15 @@ def test_a_selection_that_was_deleted_says_so(prepare, folder):
     Path(train.path).unlink()
     with pytest.raises(InputError, match="no longer in the cache"):
         Samples(train)
+
+
+def test_a_prepared_copy_stands_in_only_for_a_model_that_crops_as_it_was_cropped(prepare, folder, tmp_path):
+    root = folder([f"{place}.png" for place in range(12)])
+    stretched = prepare(root).spec
+    cropped = stretched.model_copy(update={"resize": Resize(keep_aspect=True, crop_pct=0.75)})
+    made = [prepare(root, spec=spec).sites[0].train for spec in (stretched, cropped)]
+    shutil.rmtree(root)
+    assert made[0] != made[1]
+    assert [prepare(root, spec=spec).sites[0].train for spec in (stretched, cropped)] == made
+    with pytest.raises(InputError, match="not cropped as this model needs"):
+        prepare(root, spec=stretched.model_copy(update={"resize": Resize(crop_pct=0.5)}))
