@@ -58,7 +58,8 @@ def compare_with_champion(
 
     def prepared_for(model: Candidate) -> PreparedData:
         signals = with_filters(config.data.signals, model.config.data.signals)
-        if (model.spec.shape, signals, rule) == (data.spec.shape, config.data.signals, data.holdout_rule):
+        same_input = (model.spec.shape, model.spec.resize) == (data.spec.shape, data.spec.resize)
+        if same_input and (signals, rule) == (config.data.signals, data.holdout_rule):
             return without_seen(data, seen)
         as_needed = config.model_copy(update={"data": config.data.model_copy(update={"signals": signals})})
         return without_seen(without_seen(prepare_run(as_needed, executor, spec=model.spec, rule=rule), ours.seen), seen)
