@@ -42,7 +42,7 @@ def _sites(run: Run) -> Iterator[TrainSites]:
 def train_in_process(config: Config, data: PreparedData | None = None) -> Trained:
     """Sites take turns, so set `train.threads` to the threads that this process may use.
 
-    A rehearsal in which sites crash or hang gets worker processes, since those faults are real.
+    A run in which sites crash or hang gets worker processes, since those faults are real.
     """
     workspace = Workspace.current()
     run = plan_run(config, data or prepare_data(config, workspace.cache))

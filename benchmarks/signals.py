@@ -94,16 +94,16 @@ def only_these(windows: Windows, known: np.ndarray, config: Config) -> PreparedD
     )
 
 
-def train_with_twins(config: Config, data: PreparedData) -> tuple[list[Objective], float]:
-    """The trained objective, then its untrained twin as drawn and with BatchNorm calibrated; and the CPU-seconds."""
+def train_with_baselines(config: Config, data: PreparedData) -> tuple[list[Objective], float]:
+    """The trained objective, then the untrained one as drawn and with BatchNorm calibrated; and the CPU-seconds."""
     began = time.process_time()
     trained = train_in_process(config, data)
     seconds = time.process_time() - began
     if trained.history[-1].outcome == "stopped":
         raise SystemExit(f"The run in {trained.folder.path} stopped early.")
-    twin = Candidate(config=config, spec=data.spec, device="cpu", store="", weights=None)
-    calibrated = twin.calibrated_untrained([Samples(site.train) for site in data.sites])
-    return [trained.objective, twin.load(), calibrated or twin.load()], seconds
+    baseline = Candidate(config=config, spec=data.spec, device="cpu", store="", weights=None)
+    calibrated = baseline.calibrated_untrained([Samples(site.train) for site in data.sites])
+    return [trained.objective, baseline.load(), calibrated or baseline.load()], seconds
 
 
 @torch.no_grad()
@@ -150,13 +150,13 @@ def run_arm(arm: str, windows: Windows, results: Path) -> tuple[np.ndarray, np.n
     for fold in range(FOLDS):
         path, known = results / f"{arm}.{fold}.{windows.data.fingerprint[:8]}.npz", windows.fold != fold
         if not path.exists():
-            objectives, seconds = train_with_twins(config, only_these(windows, known, config))
+            objectives, seconds = train_with_baselines(config, only_these(windows, known, config))
             each = [ridge(embed(objective, "ppg", windows.x), windows, known) for objective in objectives]
             np.savez(path, predictions=each, seconds=seconds)
         with np.load(path) as stored:
             predictions[:, ~known] = stored["predictions"]
             costs.append(float(stored["seconds"]))
-    untrained = min(predictions[1:], key=lambda twin: np.abs(twin - windows.heart_rate).mean())
+    untrained = min(predictions[1:], key=lambda baseline: np.abs(baseline - windows.heart_rate).mean())
     return predictions[0], untrained, float(np.mean(costs))
 
 
@@ -177,8 +177,8 @@ def heart_rate(results: Path, arms: list[str]) -> None:
     del rivals["mean"]
     for arm in arms:
         trained, untrained, seconds = run_arm(arm, windows, results)
-        ours, twin = show(f"{arm}, {seconds:.0f} CPU-s", trained), show("  untrained", untrained)
-        for name, theirs in {"untrained": twin, **rivals}.items():
+        ours, baseline = show(f"{arm}, {seconds:.0f} CPU-s", trained), show("  untrained", untrained)
+        for name, theirs in {"untrained": baseline, **rivals}.items():
             gain = paired_gain("mae", False, ours, theirs)
             print(
                 f"  gain over {name:22}{gain.gain:+.2f} ({gain.interval[0]:+.2f} to {gain.interval[1]:+.2f})",
@@ -204,7 +204,7 @@ def alarms() -> None:
     rows = np.arange(len(samples))
     records, first, record = np.unique(samples.names(rows), return_index=True, return_inverse=True)
     true, x = samples.labels(config.verification.target or data.targets[0].name)[first], samples.batch(rows).x
-    (trained, *twins), seconds = train_with_twins(config, data)
+    (trained, *baselines), seconds = train_with_baselines(config, data)
     print(f"{len(rows)} windows of {len(records)} records, {true.sum():.0f} true; {seconds:.0f} CPU-s. AUROC (95%):")
 
     def scores(objective: Objective) -> np.ndarray:
@@ -215,7 +215,7 @@ def alarms() -> None:
         pair = roc_auc_score(true, ours), roc_auc_score(true, theirs)
         return np.array([*pair, pair[0] - pair[1]])
 
-    columns = (true, scores(trained), max(map(scores, twins), key=lambda twin: roc_auc_score(true, twin)))
+    columns = (true, scores(trained), max(map(scores, baselines), key=lambda baseline: roc_auc_score(true, baseline)))
     resampled = stats.bootstrap(columns, aurocs, n_resamples=2000, paired=True, method="percentile", rng=0)
     lines = zip(("trained", "untrained", "difference"), aurocs(*columns), *resampled.confidence_interval, strict=True)
     for name, value, low, high in lines:

@@ -81,7 +81,7 @@ def sums_bytes(folder: RunFolder, *, recover: bool) -> int:
 def transport(url: str, folder: RunFolder, update: str, repeats: int) -> None:
     store, weights, name = Store(str(folder.store)), read_journal(folder)[0].result, uuid.uuid4().hex
     shelf, site_folder, received = shared_store(url, name), SiteFolder(url, name), Store(str(folder.path / "received"))
-    letter = (folder.path / "trace.json").read_bytes()
+    response = (folder.path / "trace.json").read_bytes()
 
     def exchange() -> None:
         site_folder.write("orders/0", bytes(3000))
@@ -91,9 +91,9 @@ def transport(url: str, folder: RunFolder, update: str, repeats: int) -> None:
 
     try:
         store.copy(update, site_folder.outputs("0"))
-        site_folder.write("answers/0", letter)
+        site_folder.write("answers/0", response)
         down, up = (store.manifest(ref).stored_bytes / 1e6 for ref in (weights, update))
-        print(f"A site and round: {down:,.2f} MB down, {up:,.2f} MB up, and a trace of {len(letter) / 1e3:,.0f} kB")
+        print(f"A site and round: {down:,.2f} MB down, {up:,.2f} MB up, and a trace of {len(response) / 1e3:,.0f} kB")
         print(f"Putting the weights out: {cpu_seconds(lambda: store.copy(weights, shelf), repeats):.3f} s a round")
         print(f"Ordering and fetching an update: {cpu_seconds(exchange, repeats):.3f} s a site")
         print(f"Looking for an answer: {cpu_seconds(lambda: site_folder.read('answers/1'), LOOKS):.4f} s", flush=True)
@@ -143,8 +143,8 @@ def main(url: str, model: str, *counts: str) -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as site:
             update = site.submit(train_one_site, folder).result()
         if model == "convnet":  # any wider embedding is folded to the same size
-            glance, last = (sums_bytes(folder, recover=recover) / 1e6 for recover in (False, True))
-            print(f"A site's sums: {glance:.1f} MB for an evaluation, {last:.1f} MB with recoverability")
+            periodic, last = (sums_bytes(folder, recover=recover) / 1e6 for recover in (False, True))
+            print(f"A site's sums: {periodic:.1f} MB for an evaluation, {last:.1f} MB with recoverability")
         transport(url, folder, update, repeats=10 if model == "convnet" else 1)
         for count in counts:
             round_of(int(count), folder, update)

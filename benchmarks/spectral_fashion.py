@@ -1,4 +1,4 @@
-"""Recoverability of the Fashion-MNIST class along the noise: the spectral encoder, its untrained twin, and PCA."""
+"""Recoverability of the Fashion-MNIST class along the noise: the spectral encoder, its untrained baseline, and PCA."""
 
 import time
 

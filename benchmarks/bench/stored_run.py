@@ -1,4 +1,4 @@
-"""The Fashion-MNIST probe on a stored run: its rounds, and its untrained twin."""
+"""The Fashion-MNIST probe on a stored run: its rounds, and its untrained baseline."""
 
 import numpy as np
 import torch
@@ -30,9 +30,9 @@ def after_round(folder: RunFolder, number: int) -> Accuracies:
 
 
 def untrained(folder: RunFolder) -> Accuracies:
-    """The better of the twin as drawn and with the data's BatchNorm statistics, as in the gate."""
+    """The better of the untrained encoder as drawn and with the data's BatchNorm statistics, as in the gate."""
     run = load_run(folder)
-    twin = candidate_of(folder, run, read_journal(folder)[0])
-    forms = twin.load(), twin.calibrated_untrained([Samples(site.train) for site in run.data.sites])
+    baseline = candidate_of(folder, run, read_journal(folder)[0])
+    forms = baseline.load(), baseline.calibrated_untrained([Samples(site.train) for site in run.data.sites])
     many, few = zip(*(accuracies_of(form, run.data.spec.size[0]) for form in forms if form), strict=True)
     return max(many), max(few)

@@ -67,7 +67,7 @@ class PlacedTensor(TensorSpec):
 
 
 def shard_headers(tensors: Mapping[str, PlacedTensor], count: int) -> list[Header]:
-    """The placement fixes every data shard's header, so a reader never has to parse or trust one."""
+    """The layout fixes every data shard's header, so a reader never has to parse or trust one."""
     pieces: list[dict[str, TensorSpec]] = [{} for _ in range(count)]
     for name, tensor in tensors.items():
         for shard, piece in tensor.pieces().items():

@@ -101,7 +101,7 @@ def with_channels(pictures: Pictures, wanted: int | None) -> Pictures:
 
 
 def simplest(image: np.ndarray) -> np.ndarray:
-    """[H, W, C] with no more bits or channels than it uses, so that twins in other formats become equal."""
+    """[H, W, C] with no more bits or channels than it uses, so that copies in other formats become equal."""
     if image.dtype == np.uint16 and not (image % BYTE_STEP).any():
         image = (image // BYTE_STEP).astype(np.uint8)
     if image.shape[2] == 3 and (image[..., 0] == image[..., 1]).all() and (image[..., 0] == image[..., 2]).all():

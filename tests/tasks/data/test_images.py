@@ -48,7 +48,7 @@ def idx_bytes(array, code=8):
     return struct.pack(f">HBB{array.ndim}I", 0, code, array.ndim, *array.shape) + array.tobytes()
 
 
-TWINS = {
+COPIES = {
     "plain.png": (COLOUR, pillow(COLOUR)),
     "alpha.png": (COLOUR, pillow(OPAQUE)),
     "palette.png": (COLOUR, lambda path: Image.fromarray(COLOUR).quantize(256).save(path)),
@@ -74,9 +74,9 @@ TWINS = {
 }
 
 
-@pytest.mark.parametrize("name", TWINS)
+@pytest.mark.parametrize("name", COPIES)
 def test_every_format_mode_and_depth_reads_like_its_clean_twin(tmp_path, name):
-    pixels, write = TWINS[name]
+    pixels, write = COPIES[name]
     write(tmp_path / name)
     np.testing.assert_array_equal(read(tmp_path / name), expected(np.atleast_3d(pixels)[None]))
 

@@ -8,18 +8,18 @@ from jepaflow.tasks.remote.protocol import BadSignature, Request, Response, sign
 
 KEY = Ed25519PrivateKey.from_private_bytes(bytes(range(32)))
 ANSWER = Response(order="a" * 32, sums="b" * 64)
-LETTER = signed(ANSWER, KEY)
+MESSAGE = signed(ANSWER, KEY)
 
 
 def test_a_message_has_its_signature_on_the_first_line_and_opens_as_it_was_sealed():
-    signature, body = LETTER.split(b"\n")
+    signature, body = MESSAGE.split(b"\n")
     KEY.public_key().verify(bytes.fromhex(signature.decode()), b"jepaflow answer\n" + body)
-    assert verified(LETTER, Response, public_text(KEY)) == ANSWER
+    assert verified(MESSAGE, Response, public_text(KEY)) == ANSWER
 
 
-@given(st.integers(LETTER.index(b"\n"), len(LETTER) - 1), st.integers(0, 7))
+@given(st.integers(MESSAGE.index(b"\n"), len(MESSAGE) - 1), st.integers(0, 7))
 def test_no_bit_of_a_message_can_change(place, bit):
-    changed = bytearray(LETTER)
+    changed = bytearray(MESSAGE)
     changed[place] ^= 1 << bit
     with pytest.raises(BadSignature):
         verified(bytes(changed), Response, public_text(KEY))
@@ -46,4 +46,4 @@ def test_a_site_cannot_hand_the_coordinator_a_path():
 
 def test_a_responses_signature_is_no_good_for_a_request():
     with pytest.raises(BadSignature):
-        verified(LETTER, Request, public_text(KEY))
+        verified(MESSAGE, Request, public_text(KEY))
