@@ -185,9 +185,11 @@ class SiteTraces:
 
     def through(self, last_round: int) -> dict[str, Trace]:
         for number in range(self._rounds + 1, last_round + 1):
-            for site, name in enumerate(self._names):
-                if (path := self._folder.trace(site, number)).exists():
-                    so_far = [self._traces[name]] if name in self._traces else []
-                    self._traces[name] = Trace.join([*so_far, Trace.load(path)])
+            paths = {name: self._folder.trace(site, number) for site, name in enumerate(self._names)}
+            if new := {name: Trace.load(path) for name, path in paths.items() if path.exists()}:
+                # The run went on, so an earlier exception cost only that round's update, which the journal reports.
+                self._traces = {name: trace.model_copy(update={"crash": None}) for name, trace in self._traces.items()}
+            for name, trace in new.items():
+                self._traces[name] = Trace.join([self._traces[name], trace] if name in self._traces else [trace])
             self._rounds = number
         return {name: self._traces[name] for name in self._names if name in self._traces}

@@ -1,7 +1,9 @@
 import pytest
 
+from jepaflow.tasks.faults.diagnosis import diagnose_run
 from jepaflow.tasks.faults.finding import Finding, Fix
-from jepaflow.tasks.federation.findings import run_findings
+from jepaflow.tasks.federation.findings import SiteTraces, run_findings
+from jepaflow.tasks.federation.loop import run_rounds
 from jepaflow.tasks.run.journal import Verdict
 
 
@@ -63,3 +65,30 @@ def test_a_lone_sites_critical_finding_stays_critical(small_federation):
 def test_a_site_without_samples_is_named(small_federation):
     run = small_federation({"federation.partition": "by_class"}, sites=11).run
     assert brief(run_findings(run, [], [])) == [("no_samples", "warning", "site-10")]
+
+
+def raising(small_federation, round_by_site):
+    inject = [
+        {"fault": "inplace_operation", "site": site, "from_round": number, "to_round": number}
+        for site, number in round_by_site.items()
+    ]
+    federation = small_federation({"federation.screening.enabled": False}, rounds=4, steps=2, inject=inject)
+    folder, run = federation.folder, federation.run
+    traces = SiteTraces(folder, [site.name for site in run.data.sites])
+    history = list(run_rounds(folder, traces))
+    return history, run_findings(run, history, diagnose_run(traces.through(len(history)), run.config))
+
+
+def test_exceptions_at_two_sites_of_three_in_different_rounds_do_not_stop_the_run(small_federation):
+    history, findings = raising(small_federation, {0: 1, 1: 3})
+    assert [record.outcome for record in history] == ["applied"] * 5
+    assert [finding for finding in brief(findings) if finding[1] != "info"] == [
+        ("error", "warning", "site-0"),
+        ("error", "warning", "site-1"),
+    ]
+
+
+def test_an_exception_at_most_sites_in_one_round_stops_the_run_and_is_named(small_federation):
+    history, findings = raising(small_federation, {0: 2, 1: 2})
+    assert [record.outcome for record in history] == ["applied", "applied", "stopped"]
+    assert (findings[0].kind, findings[0].severity) == ("inplace_operation", "critical")
