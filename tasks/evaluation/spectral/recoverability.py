@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
+from jepaflow.configs.support.text import listed
 from jepaflow.models.batch import Batch
 from jepaflow.models.diffusion import alpha_bars, diffuse
 from jepaflow.models.embedder import Embedder
@@ -19,6 +20,7 @@ from jepaflow.models.statistics.moments import Moments
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.evaluation.cell_size import in_large_cell
+from jepaflow.tasks.evaluation.scores import MIN_SAMPLES
 from jepaflow.tasks.evaluation.spectral.attributes import (
     MAX_CLASSES,
     chosen_targets,
@@ -31,6 +33,8 @@ from jepaflow.tasks.evaluation.spectral.measures import CHUNK, count_sketch
 from jepaflow.tasks.evaluation.spectral.readout import Energy, Readout
 
 FOLDS = 5
+# With fewer, a read-out is fitted on next to no example of a class, and recovers nothing of even a good encoder.
+MIN_CLASS_SAMPLES = 5
 
 # Moments of rows [features, every attribute's columns] by (noise level, fold). Level 0 is clean input.
 Cells = dict[tuple[int, int], Moments]
@@ -132,6 +136,10 @@ def recoverability(sums: Iterable[Mapping[str, Tensor]], targets: Sequence[Targe
         table |= {target.name: together} | one_hot
         if constant := [names[column] for column in own if column not in varying]:
             warnings.append(f"{', '.join(constant)}: skipped, as constant in these samples.")
+        if too_few := _too_few(target, levels[0], {names[column]: column for column in varying}):
+            unmeasured, reason = too_few
+            table |= dict.fromkeys(unmeasured, (Energy(samples=levels[0].whole.count),) * len(levels))
+            warnings.append(reason)
         if not all(level.finite for level in levels):
             warnings.append(f"{target.name}: not measured where the features are not finite.")
         elif len(levels[0].folds) < 2:
@@ -144,6 +152,18 @@ def recoverability(sums: Iterable[Mapping[str, Tensor]], targets: Sequence[Targe
         classes=classes,
         warnings=tuple(warnings),
     )
+
+
+def _too_few(target: Target, readout: Readout, varying: Mapping[str, int]) -> tuple[list[str], str] | None:
+    """The attributes that have too few samples for a figure, and why."""
+    samples, needed = readout.whole.count, max(MIN_SAMPLES, MIN_CLASS_SAMPLES * len(varying))
+    if samples < needed:
+        reason = f"{samples} held-out samples have this label and {needed} are needed. Add labels or raise data.holdout"
+        return [target.name, *varying], f"{target.name}: not measured, as {reason}."
+    counts = (samples * readout.whole.mean[readout.features :]).round()
+    if rare := [name for name, column in varying.items() if target.classes and counts[column] < MIN_CLASS_SAMPLES]:
+        return rare, f"{listed(rare)}: not measured, as a class needs {MIN_CLASS_SAMPLES} held-out samples."
+    return None
 
 
 def fold_of(groups: np.ndarray) -> np.ndarray:

@@ -141,3 +141,17 @@ def test_the_user_chooses_attributes_and_caps_the_samples(pets, recover):
     assert recover([pets], [AGE, PET], attributes=[]).table == {}
     with pytest.raises(InputError, match=r"spectral\.attributes: there is no label 'pets'\. Choose from age, pet"):
         recover([pets], [AGE, PET], attributes=["pets"])
+
+
+def test_too_few_samples_give_no_figure_and_a_reason(pets, in_memory, recover):
+    found = recover([in_memory(pets.features[:9], {"pet": pets.labels("pet")[:9]})], [PET])
+    assert found.table and all(row["energy_ratio"] is row["in_sample"] is None for row in found.clean().values())
+    assert found.clean()["pet"]["samples"] == 9
+    assert "pet: not measured, as 9 held-out samples have this label and 30 are needed" in found.warnings[-1]
+
+
+def test_a_class_with_too_few_samples_has_no_figure_while_the_others_do(pets, recover):
+    pets.columns["pet"][np.flatnonzero(pets.columns["pet"] == 2)[3:]] = 1
+    found = recover([pets], [PET])
+    assert [name for name, row in found.clean().items() if row["energy_ratio"] is None] == ["pet=eel"]
+    assert found.warnings == ("pet=eel: not measured, as a class needs 5 held-out samples.",)
