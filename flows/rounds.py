@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jepaflow.flows.runtime.progress import RoundProgress
 from jepaflow.flows.runtime.supervision import LiveRun
-from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.evaluation.candidate import Candidate, candidate_of
 from jepaflow.tasks.evaluation.evaluate import PERIODIC_SAMPLES, Evaluation, evaluation_requests
 from jepaflow.tasks.evaluation.task import evaluate_site, merge_sums
 from jepaflow.tasks.federation.attempts import was_down
@@ -36,17 +36,23 @@ def train_rounds(live: LiveRun, start: RoundRecord) -> tuple[RoundRecord, RoundR
 
 
 def evaluate(live: LiveRun, record: RoundRecord, *, final: bool) -> Evaluation:
-    """A round's weights on the sites' held-out samples: on a few during training, in full at the end."""
+    """A round's weights on the sites' held-out samples: on a few during training, in full at the end.
+
+    Round 0 gives the untrained baseline, whatever the run started from.
+    """
+    candidate = candidate_of(live.folder, live.run, record)
+    if record.round == 0 and live.run.starting_point and not live.folder.evaluation(0).exists():
+        # A round's first evaluation is the one that is stored, and the curves must begin at the initial weights.
+        _measure(live, record, candidate.model_copy(update={"weights": record.result}), final=False)
+    return _measure(live, record, candidate, final=final)
+
+
+def _measure(live: LiveRun, record: RoundRecord, candidate: Candidate, *, final: bool) -> Evaluation:
     folder, run = live.folder, live.run
     samples = run.config.spectral.max_samples if final else PERIODIC_SAMPLES
     recover = final and record.round > 0
     requests = evaluation_requests(
-        candidate_of(folder, run, record),
-        run.data,
-        samples,
-        run.environment.threads,
-        str(folder.scratch),
-        recover=recover,
+        candidate, run.data, samples, run.environment.threads, str(folder.scratch), recover=recover
     )
     down = () if final or run.data.readable else {run.data.sites[site].name for site in was_down(record)}
     asked = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from jepaflow.models.objectives.registry import objective_class
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.evaluation.agreement import Agreement
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.held_out import HeldOut, merge_held_out
 from jepaflow.tasks.evaluation.scores import Scores
@@ -22,16 +23,19 @@ PERIODIC_SAMPLES = 512
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`absent` are the sites that hold samples out and sent no sums."""
+    """`absent` are the sites that hold samples out and sent no sums. A site of 0.1.0 sends no `agreement`."""
 
     held_out: HeldOut
     spectral: SpectralMeasures
     recoverability: Recoverability | None
     retrieval: Scores
     absent: tuple[str, ...] = ()
+    agreement: Agreement | None = None
 
     def scalars(self) -> dict[str, float]:
         held_out = {f"holdout/{name}": float(value) for name, value in self.held_out}
+        if self.agreement and self.agreement.views.samples:
+            held_out["holdout/neighbour_agreement"] = self.agreement.overall.mean
         return held_out | {f"spectral/{name}": value for name, value in self.spectral.scalars().items()}
 
 
@@ -64,9 +68,13 @@ def merge_evaluation(
     store, config = Store(scratch), candidate.config
     threshold = objective_class(config).alignment_threshold
     held_out, retrieval = merge_held_out(parts_of(store, replies, "held_out"), threshold)
-    if candidate.weights is None:
+    agreement = Agreement.merged(parts_of(store, replies, "agreement"))
+    # Only the untrained baseline has a second form.
+    if any(parts_of(store, replies[:1], "calibrated")):
         calibrated = merge_held_out(parts_of(store, replies, "calibrated"), threshold)
         held_out, retrieval = max((held_out, retrieval), calibrated, key=lambda form: form[1].mean)
+        if agreement and (other := Agreement.merged(parts_of(store, replies, "calibrated_agreement"))):
+            agreement = max(agreement, other, key=lambda form: form.overall.mean)
     names = [reply.site for reply in replies]
     spectral = spectral_measures(zip(names, parts_of(store, replies, "spectral"), strict=True))
     recovered = None
@@ -75,4 +83,4 @@ def merge_evaluation(
     for ref in {reply.ref for reply in replies}:
         store.remove(ref)
     absent = {site.name for site in data.sites if site.holdout.count}.difference(names)
-    return Evaluation(held_out, spectral, recovered, retrieval, tuple(sorted(absent)))
+    return Evaluation(held_out, spectral, recovered, retrieval, tuple(sorted(absent)), agreement)

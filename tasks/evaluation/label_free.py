@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.evaluation.agreement import MAX_SAMPLES, Agreement
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, parts_of
 from jepaflow.tasks.evaluation.held_out import RETRIEVAL, merge_held_out
@@ -14,6 +15,9 @@ from jepaflow.tasks.run.executor import Executor, ask_each, quorum_for
 from jepaflow.tasks.sharding.store import Store
 
 Side = tuple[Candidate, PreparedData]
+MASK_KEYS = ("target_blocks", "target_scale", "target_aspect", "context_scale", "mask_ratio", "log_uniform_frac")
+# Neighbours are found within a site, so each is asked for this many on average.
+MIN_SAMPLES_A_SITE = 64
 
 
 @dataclass(frozen=True)
@@ -25,22 +29,35 @@ class LabelFreeComparison:
     executor: Executor
 
     def gain(self) -> Gain | None:
-        """By retrieval; None if that is not the same task for both."""
+        """By the embeddings' neighbour agreement. A site of release 0.1.0 measures only retrieval through the
+        projector or predictor, so then by that; None if it is not the same task for both."""
+        store, sides = Store(self.scratch), ("ours", "theirs")
+        ours, theirs = (Agreement.merged(parts_of(store, self._sums, f"{side}_agreement")) for side in sides)
+        if ours and theirs:
+            return ours.gain_over(theirs)
         if not self.ours[0].has_objective_of(self.theirs[0]):
             return None
-        store = Store(self.scratch)
-        retrieval = (merge_held_out(parts_of(store, self._sums, side), 0)[1] for side in ("ours", "theirs"))
-        return paired_gain(RETRIEVAL, True, *retrieval)
+        retrieval = (merge_held_out(parts_of(store, self._sums, side), 0)[1] for side in sides)
+        return paired_gain(f"{RETRIEVAL}, as a site's jepaflow is too old to compare embeddings", True, *retrieval)
 
     def cka(self) -> float:
         return cka(parts_of(Store(self.scratch), self._sums, "cka"))
 
     @cached_property
     def _sums(self) -> list[Sums]:
-        (ours, data), (theirs, their_data) = self.ours, self.theirs
-        # Both are shown the same views: milder ones would be easier to match.
-        theirs = theirs.model_copy(update={"config": theirs.config.model_copy(update={"views": ours.config.views})})
-        limit, sides = ours.config.verification.max_samples, (self.ours, (theirs, their_data))
+        (ours, data), (theirs, _) = self.ours, self.theirs
+        sides = (_with_augmentations_of(ours, theirs), data), self.theirs
+        limit = max(MAX_SAMPLES, MIN_SAMPLES_A_SITE * len(data.sites))
         parts = zip(*(evaluation_requests(*side, limit, self.threads, self.scratch) for side in sides), strict=True)
-        requests = {one.site.name: ComparisonRequest(ours=one, theirs=other) for one, other in parts}
+        requests = {
+            one.site.name: ComparisonRequest(ours=one, theirs=other, retrieval=not data.readable)
+            for one, other in parts
+        }
         return ask_each(self.executor, "compare", requests, Sums, quorum_for(ours.config, data))
+
+
+def _with_augmentations_of(challenger: Candidate, champion: Candidate) -> Candidate:
+    """Retrieval depends on the views and masks, so a challenger must not choose them."""
+    model = challenger.config.model.model_copy(update={key: getattr(champion.config.model, key) for key in MASK_KEYS})
+    config = challenger.config.model_copy(update={"views": champion.config.views, "model": model})
+    return challenger.model_copy(update={"config": config})

@@ -9,6 +9,7 @@ from jepaflow.configs.sharding import ShardingConfig
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import SiteData, Target
+from jepaflow.tasks.evaluation.agreement import MAX_SAMPLES, agreement_sums, embed_versions
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cell_size import as_sent, whole_cells
 from jepaflow.tasks.evaluation.held_out import held_out_sums
@@ -17,7 +18,7 @@ from jepaflow.tasks.evaluation.spectral.measures import cka_sums, count_sketch, 
 from jepaflow.tasks.evaluation.spectral.recoverability import recoverability_sums
 from jepaflow.tasks.federation.update import Tensors
 from jepaflow.tasks.sharding.store import Store
-from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
+from jepaflow.tasks.sharding.tensors import add_prefixes
 
 # Sums are read once, and can be computed again.
 SCRATCH_LAYOUT = ShardingConfig(shards=1, parity=0)
@@ -39,8 +40,11 @@ class EvaluationRequest(Value):
 
 
 class ComparisonRequest(Value):
+    """`retrieval` is what decides where another site, or the coordinator, runs release 0.1.0."""
+
     ours: EvaluationRequest
     theirs: EvaluationRequest
+    retrieval: bool = True
 
 
 class Sums(Value):
@@ -55,17 +59,14 @@ def evaluate_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> 
     candidate, site, pool = request.candidate, request.site, _held_out(request)
     (holdout,) = pool.parts
     objective = reporting(candidate.load(), heartbeat)
-    sums = add_prefixes(
-        held_out=as_sent(held_out_sums(objective, pool), site),
-        spectral=spectral_sums(objective, holdout, candidate.config, pool.rows),
-    )
+    held_out, agreement = as_sent(held_out_sums(objective, pool), site), _agreement(objective, request)
+    spectral = spectral_sums(objective, holdout, candidate.config, pool.rows)
+    sums = add_prefixes(held_out=held_out, agreement=agreement, spectral=spectral)
     if candidate.weights is None:
-        calibrated = candidate.calibrated_untrained([Samples(site.train)])
-        sums |= add_prefixes(
-            calibrated=as_sent(held_out_sums(reporting(calibrated, heartbeat), pool), site)
-            if calibrated
-            else strip_prefix(sums, "held_out")
-        )
+        if calibrated := candidate.calibrated_untrained([Samples(site.train)]):
+            held_out = as_sent(held_out_sums(reporting(calibrated, heartbeat), pool), site)
+            agreement = _agreement(calibrated, request)
+        sums |= add_prefixes(calibrated=held_out, calibrated_agreement=agreement)
     if request.targets:
         recovery = recoverability_sums(objective, holdout, request.targets, candidate.config, pool.rows, site.fewest)
         sums |= add_prefixes(recovery=recovery)
@@ -78,10 +79,18 @@ def compare_at_site(request: ComparisonRequest, heartbeat: Callable[[], None]) -
     embeddings, width = [], request.ours.candidate.config.spectral.max_features
     for side, part in (("ours", request.ours), ("theirs", request.theirs)):
         objective, pool = reporting(part.candidate.load(), heartbeat), _held_out(part)
-        sums |= add_prefixes(**{side: as_sent(held_out_sums(objective, pool), part.site)})
+        sums |= add_prefixes(**{f"{side}_agreement": _agreement(objective, part)})
+        if request.retrieval:
+            sums |= add_prefixes(**{side: as_sent(held_out_sums(objective, pool), part.site)})
         embeddings.append(count_sketch(torch.from_numpy(pool.embed(objective.embedder())), width).numpy())
     sums |= add_prefixes(cka=cka_sums(*embeddings))
     return Sums(site=request.ours.site.name, ref=Store(request.ours.scratch).put(sums, SCRATCH_LAYOUT))
+
+
+def _agreement(objective: Objective, request: EvaluationRequest) -> Tensors:
+    pool = _held_out(request.model_copy(update={"samples": min(request.samples, MAX_SAMPLES)}))
+    versions = embed_versions(objective.embedder(), pool, request.candidate.spec.rate)
+    return agreement_sums(versions, pool.column(lambda samples: samples.groups), request.site)
 
 
 def _held_out(request: EvaluationRequest) -> Pool:

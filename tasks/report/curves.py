@@ -16,6 +16,7 @@ PANELS = (
     ("cosine", "Cosine of prediction and target", "holdout/cosine_similarity"),
     ("effective_rank", "Effective rank in a batch", None),
     (None, "Retrieval, held out", "holdout/matching"),
+    (None, "Neighbour agreement, held out", "holdout/neighbour_agreement"),
 )
 # matplotlib has ten distinct colours; more sites than that are drawn alike.
 MAX_NAMED_SITES = 10

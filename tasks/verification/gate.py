@@ -9,6 +9,7 @@ from jepaflow.configs.section import Value
 from jepaflow.configs.support.text import listed
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.objectives.base import Objective
+from jepaflow.tasks.evaluation.agreement import Agreement
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.evaluate import Evaluation
 from jepaflow.tasks.evaluation.held_out import RETRIEVAL
@@ -28,9 +29,16 @@ MIN_RANK = 1.5
 # A projector or predictor can learn while the encoder stands still (a frozen EMA target).
 # A few hundred steps rotate an encoder's matrices by tenths of a radian; weight decay alone does not rotate them.
 MIN_ANGLE = 0.02
+WITHOUT_LABELS = (
+    "Without labels, a pass shows that the encoder learned structure in the data, not that it is useful for your task. "
+    f"With {MIN_SAMPLES} labels accuracy decides, and 100 measure it to about 10 points."
+)
+OLD_SITE = "A site's jepaflow is too old to test embeddings, so retrieval decided, which noise can pass. Upgrade it."
 
 
 class Verification(Value):
+    """`remark` says what a pass does not show."""
+
     passed: bool = False
     checks: tuple[Check, ...] = ()
     loss: float | None = None
@@ -38,6 +46,7 @@ class Verification(Value):
     embedding_energy: float | None = None
     alignment_score: float | None = None
     gain: Gain | None = None
+    remark: str | None = None
 
 
 def verify(
@@ -51,7 +60,7 @@ def verify(
 ) -> Verification:
     """`start` has the weights that training began from. Where those were trained too, `over_start` is the gain."""
     held_out = trained.held_out
-    gain = probe_gain or paired_gain(RETRIEVAL, True, trained.retrieval, untrained.retrieval)
+    gain, structure, remark = (probe_gain, [], None) if probe_gain else _without_labels(trained, untrained)
     min_rank = max(MIN_RANK, MIN_RANK_SHARE * untrained.spectral.rankme)
     measured = [
         ("alignment", held_out.cosine_similarity, objective.alignment_threshold, "The cosine of prediction and target"),
@@ -61,18 +70,41 @@ def verify(
     ]
     checks = (
         _finite(objective.state_dict()),
-        _moved(objective.embedder(), start.embedder()),
+        encoder_moved(objective.embedder(), start.embedder()),
         _no_critical(findings),
         *(_at_least(*check, samples=held_out.samples) for check in measured),
+        *structure,
         gain_check(gain),
         *([gain_check(over_start, "gain_over_start", "at the start")] if over_start else []),
     )
+    passed = all(check.result == "pass" for check in checks)
     return Verification(
-        passed=all(check.result == "pass" for check in checks),
+        passed=passed,
+        remark=remark if passed else None,
         checks=checks,
         gain=gain,
         **held_out.model_dump(include={"loss", "cosine_similarity", "embedding_energy", "alignment_score"}),
     )
+
+
+def _without_labels(trained: Evaluation, untrained: Evaluation) -> tuple[Gain, list[Check], str]:
+    """The gain over the untrained baseline, the checks that stand in for labels, and the remark on a pass."""
+    if not (trained.agreement and untrained.agreement):
+        return paired_gain(RETRIEVAL, True, trained.retrieval, untrained.retrieval), [], f"{WITHOUT_LABELS} {OLD_SITE}"
+    return (
+        trained.agreement.gain_over_untrained(untrained.agreement),
+        [structure_check(trained.agreement)],
+        WITHOUT_LABELS,
+    )
+
+
+def structure_check(agreement: Agreement) -> Check:
+    """Overlapping views share their noise, so an encoder can learn to match them on data that has no structure."""
+    check = gain_check(agreement.over_chance(), "structure", "by chance")
+    if check.result != "fail":
+        return check
+    reason = "To this encoder, one half of a sample tells nothing of the other, as in pure noise. Look at the data."
+    return check.model_copy(update={"reason": f"{reason} {check.reason}"})
 
 
 def _at_least(name: str, value: float, threshold: float, subject: str, samples: int) -> Check:
@@ -91,10 +123,12 @@ def _finite(weights: Mapping[str, Tensor]) -> Check:
 
 
 @torch.no_grad()
-def _moved(encoder: nn.Module, start: nn.Module) -> Check:
-    pairs = [(now, then) for now, then in zip(encoder.parameters(), start.parameters(), strict=True) if now.ndim > 1]
+def encoder_moved(encoder: nn.Module, start: nn.Module) -> Check:
+    """The mean angle of its weight matrices from their initial values. One that began at zero has no angle."""
+    weights = zip(encoder.parameters(), start.parameters(), strict=True)
+    pairs = [(now, then) for now, then in weights if now.ndim > 1 and then.any()]
     cosines = [torch.cosine_similarity(now.flatten().double(), then.flatten().double(), 0) for now, then in pairs]
-    angle = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / len(cosines)
+    angle = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / max(1, len(cosines))
     reason = f"The encoder's own weights rotated by {angle:.2g} radians in training, and must reach {MIN_ANGLE}."
     result: Result = "pass" if angle >= MIN_ANGLE else "fail"
     return Check(name="encoder_moved", result=result, value=angle, threshold=MIN_ANGLE, reason=reason)
@@ -129,5 +163,5 @@ def run_gate(
     if not trained.absent:
         return verification
     reason = f"Not measured at {listed(trained.absent)}: no answer came, or too few samples are held out there."
-    remark = Check(name="all_sites_measured", result="skipped", value=len(trained.absent), threshold=0, reason=reason)
-    return verification.model_copy(update={"checks": (remark, *verification.checks)})
+    skipped = Check(name="all_sites_measured", result="skipped", value=len(trained.absent), threshold=0, reason=reason)
+    return verification.model_copy(update={"checks": (skipped, *verification.checks)})

@@ -12,6 +12,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import jepaflow
+from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.tasks.run.journal import RoundEvaluation
 from jepaflow.tasks.tracking.client import mlflow_client
 
 DIGITS = (load_digits().images * 255 / 16).round().astype(np.uint8)
@@ -161,6 +163,17 @@ def test_without_labels_a_better_model_takes_the_alias_and_a_worse_one_does_not(
     weak, strong, weak_again = run(240), run(960), run(240)
     assert [each.status for each in (weak, strong, weak_again)] == ["promoted", "promoted", "registered"]
     assert (strong.probes, champion("unlabelled")) == ([], 2)
+    assert "not that it is useful" in strong.verification["remark"]
+
+    idle = jepaflow.run(
+        small("unlabelled", data={"labels": "none"}, model={"init": "champion"}, train={"steps": 12, "lr": 1e-9})
+    )
+    assert idle.status == "rejected"
+    start, champions_end = (
+        RoundEvaluation.read(RunFolder(Path(each.run_dir)).evaluation(number)).metrics
+        for each, number in ((idle, 0), (strong, 6))
+    )
+    assert start["holdout/matching"] == pytest.approx(champions_end["holdout/matching"])
 
 
 @pytest.mark.slow

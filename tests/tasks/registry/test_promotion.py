@@ -9,7 +9,7 @@ import pytest
 from jepaflow.cli.champion import promote, rollback
 from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.data.cache.selections import Samples
-from jepaflow.tasks.evaluation.held_out import RETRIEVAL
+from jepaflow.tasks.evaluation.agreement import AGREEMENT
 from jepaflow.tasks.registry.champion import champion_version, moves
 from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.registry.versions import load_model
@@ -76,7 +76,7 @@ def test_beating_the_untrained_twin_is_not_enough_and_a_tie_keeps_the_champion(m
     assert (idle.register().promoted, champion_version("growing")) == (False, 2)
 
 
-@pytest.mark.parametrize(("count", "metric"), [(80, RETRIEVAL), (400, "accuracy")])
+@pytest.mark.parametrize(("count", "metric"), [(80, AGREEMENT), (400, "accuracy")])
 def test_cross_validated_labels_score_the_champion_only_where_it_did_not_train(month, lab, tmp_path, count, metric):
     source = lab.config("growing").data.source.rpartition("/")[2]
     rows = [f"{source}[{row}],{label}" for row, label in enumerate(lab.labels[:count])]
@@ -87,7 +87,7 @@ def test_cross_validated_labels_score_the_champion_only_where_it_did_not_train(m
     gain = comparison.gain
     assert "Only this version predicts the label 'digit'" in comparison.reason
     assert gain.metric.startswith(metric)
-    unseen = ids(scarce, "holdout") if metric == RETRIEVAL else ids(scarce, "holdout") & ids(scarce, "labelled")
+    unseen = ids(scarce, "holdout") if metric == AGREEMENT else ids(scarce, "holdout") & ids(scarce, "labelled")
     assert gain.samples == len(unseen)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from jepaflow.configs.loading import load_config
+from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
@@ -18,7 +19,7 @@ from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training, train
 from jepaflow.tasks.training.optimizers.base import build_optimizer
-from jepaflow.tasks.verification.gate import verify
+from jepaflow.tasks.verification.gate import encoder_moved, verify
 
 SMALL = ["federation.sites=1", "model.width=32", "model.depth=3", "model.projector=[64, 16]"]
 
@@ -88,12 +89,13 @@ class TestWithLabelsAndWithout:
     def test_an_encoder_that_learned_passes(self, judge, labels):
         verification = judge("healthy", labels)
         assert verification.passed, verification.checks
-        assert verification.gain.metric.startswith("accuracy" if labels else "matching")
+        assert verification.gain.metric.startswith("accuracy" if labels else "neighbour agreement")
 
     def test_a_constant_encoder_aligns_perfectly_and_is_rejected(self, judge, labels):
         verification = judge("constant", labels)
         assert verification.alignment_score == pytest.approx(100)
-        assert failed(verification) == {"feature_spread", "target_spread", "rankme", "gain_over_untrained"}
+        always = {"feature_spread", "target_spread", "rankme", "gain_over_untrained"}
+        assert failed(verification) == (always if labels else always | {"structure"})
 
     @pytest.mark.parametrize("recipe", ["untrained", "only_batchnorm_moved"])
     def test_an_untrained_encoder_is_rejected(self, judge, labels, recipe):
@@ -111,3 +113,10 @@ class TestWithLabelsAndWithout:
 
     def test_non_finite_weights_are_rejected(self, judge, labels):
         assert "finite_weights" in failed(judge("non_finite", labels))
+
+
+def test_a_matrix_that_starts_at_zero_does_not_count_as_rotated():
+    spec = InputSpec(kind="image", channels=("grey",), size=(16, 16), mean=(0.5,), std=(0.3,))
+    embedder = build_objective(load_config("spectral"), spec).embedder()
+    assert any(not weight.any() for weight in embedder.parameters() if weight.ndim > 1)
+    assert encoder_moved(embedder, embedder).result == "fail"
