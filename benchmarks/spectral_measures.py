@@ -19,8 +19,8 @@ from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.evaluation.head import standardised
 from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.protocol import standardised
 from jepaflow.tasks.evaluation.spectral.measures import spectral_measures, spectral_sums
 
 RUNS = 30

@@ -59,7 +59,7 @@ def train_and_register(live: LiveRun) -> Results:
     probing, neighbours = probed.result()
     findings = fault_report(folder, live.traces)
     verification = verify_model(folder, trained, untrained, probing.gain, findings, executor)
-    registration = register_model(folder, executor, probing.heads) if verification.passed else None
+    registration = register_model(folder, executor, probing) if verification.passed else None
 
     traces = live.traces.through(last.round)
-    return Results(findings, traces, trained, untrained, probing.probes, neighbours, verification, registration)
+    return Results(findings, traces, trained, untrained, probing, neighbours, verification, registration)

@@ -25,12 +25,12 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
     from rich.console import Group
     from rich.text import Text
 
-    from jepaflow.cli.run import table
+    from jepaflow.cli.run import MAX_RECALLS, table
     from jepaflow.configs.support.text import printable
     from jepaflow.running import resolve_config
     from jepaflow.tasks.registry.assessment import assess
     from jepaflow.tasks.registry.versions import load_model
-    from jepaflow.tasks.report.wording import PROBE_COLUMNS, figure, probe_row
+    from jepaflow.tasks.report.wording import HEAD_COLUMNS, PROBE_COLUMNS, figure, head_rows, probe_row, recall_lines
 
     stored = load_model(model)
     trained_on = stored.card.config
@@ -54,8 +54,10 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
     ]
     tables = [
         (("measure", "trained", "untrained"), measures),
+        (HEAD_COLUMNS, head_rows(result["heads"], result["baselines"])),
         (PROBE_COLUMNS, [probe_row(probe) for probe in result["probes"]]),
         (("attribute", "energy ratio", "in sample"), recovered),
     ]
-    notes = Text("\n".join(map(printable, [*result["notes"], result["verification"]["checks"][-1]["reason"]])))
+    lines = [*result["notes"], result["verification"]["checks"][-1]["reason"]]
+    notes = Text("\n".join(map(printable, lines + recall_lines(result["heads"], MAX_RECALLS))))
     return Result({"model_uri": model, **result}, Group(notes, *(table(*each) for each in tables if each[1])))

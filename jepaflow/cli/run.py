@@ -12,7 +12,15 @@ from rich.text import Text
 from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Result
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import printable
-from jepaflow.tasks.report.wording import PROBE_COLUMNS, finding_title, fix_command, probe_row
+from jepaflow.tasks.report.wording import (
+    HEAD_COLUMNS,
+    PROBE_COLUMNS,
+    finding_title,
+    fix_command,
+    head_rows,
+    probe_row,
+    recall_lines,
+)
 from jepaflow.tasks.run.summary import Summary
 
 Repeated = Annotated[tuple[str, ...], Parameter(json_list=False)]
@@ -88,6 +96,7 @@ def config(config: str | None = None, /, *, data: Repeated = (), set: Repeated =
 
 SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow"}
 MAX_FINDINGS = 5
+MAX_RECALLS = 12
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
@@ -110,6 +119,9 @@ def verdict(summary: Summary) -> Group:
             parts.append(Text(f"  {printable(command)}", "cyan"))
     if len(alarms) > MAX_FINDINGS:
         parts.append(Text(f"The report has {len(alarms) - MAX_FINDINGS} more findings."))
+    if summary.heads:
+        parts.append(table(HEAD_COLUMNS, head_rows(summary.heads, summary.baselines)))
+        parts += [Text(printable(line)) for line in recall_lines(summary.heads, MAX_RECALLS)]
     if summary.probes:
         parts.append(table(PROBE_COLUMNS, map(probe_row, summary.probes)))
     elif summary.passed:

@@ -36,12 +36,15 @@ def as_sent(tensors: Tensors, site: SiteData) -> Tensors:
     if site.fewest == 1:
         return tensors
     counts = tensors["counts"].numpy()
-    buckets = np.array([key_of(f"{site.name} {bucket}".encode()) for bucket in _buckets(counts, site.fewest)], np.int64)
+    buckets = np.array(
+        [key_of(f"{site.name} {bucket}".encode()) for bucket in buckets_of(counts, site.fewest)], np.int64
+    )
     scores = Scores.of(buckets, tensors["sums"].numpy(), counts)
     return tensors | {name: torch.from_numpy(column) for name, column in vars(scores).items()}
 
 
-def _buckets(counts: np.ndarray, fewest: int) -> list[int]:
+def buckets_of(counts: np.ndarray, fewest: int) -> list[int]:
+    """Numbers runs of neighbours so that each run counts at least `fewest`; all are -1 if the total is less."""
     buckets, full, size = [], 0, 0
     for count in counts:
         buckets.append(full)

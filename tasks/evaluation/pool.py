@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
 from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.prepared import Target
 
 BATCH_SIZE = 128
 
@@ -39,6 +41,10 @@ class Pool:
     def column(self, read: Callable[[Samples], np.ndarray]) -> np.ndarray:
         offsets = np.cumsum([0, *map(len, self.parts)])
         return np.concatenate([read(part) for part in self.parts])[offsets[self.owners] + self.rows]
+
+    def labels(self, targets: Sequence[Target]) -> np.ndarray:
+        """[targets, N], NaN where a label is missing."""
+        return np.array([self.column(methodcaller("labels", target.name)) for target in targets])
 
     def names(self) -> list[str]:
         return [self.parts[owner].names(np.array([row]))[0] for owner, row in zip(self.owners, self.rows, strict=True)]

@@ -1,10 +1,10 @@
-"""What the labels can be read from: the trained encoder, its untrained baseline, or the raw input."""
+"""What the labels can be read from: the trained encoder, or a baseline that costs no training."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Event
 
 import numpy as np
@@ -16,14 +16,28 @@ from jepaflow.configs.evaluation import VerificationConfig
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import suggestion
-from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.evaluation.cross_validation import InMemory, Validated, cross_validate, validate_at_sites
 from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.head_scores import (
+    RAW,
+    UNTRAINED,
+    BaselineScore,
+    HeadScore,
+    beats_beyond_doubt,
+    head_findings,
+    learning_gain,
+    unmeasured,
+)
+from jepaflow.tasks.evaluation.head_sums import FOLDS, Features, Labelled, feature_sets, finite
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.protocol import FOLDS, KINDS, MIN_LABELS, Measured, Protocol, choose_protocol
-from jepaflow.tasks.evaluation.scores import Gain, Scores, paired_gain
+from jepaflow.tasks.evaluation.protocol import MIN_LABELS, Measured, Protocol, choose_protocol
+from jepaflow.tasks.evaluation.scores import Gain, Scores
+from jepaflow.tasks.evaluation.spectral.attributes import MAX_CLASSES
+from jepaflow.tasks.faults.finding import Finding
+from jepaflow.tasks.run.executor import Executor
 
 # Larger inputs are averaged down to this many values (a 32×32 colour image) for the raw baseline.
 MAX_RAW_FEATURES = 3072
@@ -32,10 +46,10 @@ MAX_CONFUSED_CLASSES = 100
 
 
 class Probe(Value):
-    """`interval` is the 95% interval of `trained`, over `n` scored samples.
+    """`interval` is the 95% interval of `trained`, over `n` scored samples. An accuracy is plain, not balanced.
 
-    A `linear` probe is the head that is registered. Its `confusion` has a row for each true class of `classes`, and a
-    column for each predicted one.
+    A `linear` probe (`ridge`, where the data stays at the sites) is the head that is registered. Its `confusion` has a
+    row for each true class of `classes`, and a column for each predicted one.
     """
 
     target: str
@@ -54,27 +68,55 @@ class Probe(Value):
 
 @dataclass(frozen=True)
 class Probing:
-    """`gain` is the declared probe's, over the untrained baseline; None where labels are too few."""
+    """`gain` over the untrained encoder is None where labels cannot tell. It and `baselines` are on one target.
 
-    probes: tuple[Probe, ...]
-    gain: Gain | None
+    `beaten` says which baseline is better beyond doubt, if one is.
+    """
+
+    probes: tuple[Probe, ...] = ()
+    gain: Gain | None = None
     heads: tuple[Head, ...] = ()
+    head_scores: tuple[HeadScore, ...] = ()
+    baselines: tuple[BaselineScore, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    beaten: str | None = None
 
 
 @dataclass(frozen=True)
-class Baselines:
-    """By target and kind of probe. They need no trained weights, so they can be measured while the sites train."""
+class Probed:
+    """One model's results, by the target's name and then by kind of probe."""
 
-    untrained: dict[tuple[str, str], Scores]
-    raw: dict[tuple[str, str], Scores]
+    heads: Mapping[str, Validated]
+    probes: Mapping[str, Mapping[str, Measured]]
+    protocols: Mapping[str, str]
+    confusions: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+
+# By name. They need no trained weights, so they can be measured while the sites train.
+Baselines = dict[str, Probed]
 
 
 def declared_first(data: PreparedData, config: VerificationConfig) -> list[Target]:
+    """The targets, with the gate's first. One that is declared must have enough labels, wherever the data lies."""
     names = [target.name for target in data.targets]
     if config.target is not None and config.target not in names:
         advice = suggestion(config.target, names) if names else "The data has none; remove the key."
         raise InputError(f"verification.target: there is no label {config.target!r}. {advice}")
-    return sorted(data.targets, key=lambda target: target.name != config.target)
+    targets = sorted(data.targets, key=lambda target: target.name != config.target)
+    if config.target and not _has_enough_labels(targets[0]):
+        raise _cannot_be_probed(config.target)
+    return targets
+
+
+def _has_enough_labels(target: Target) -> bool:
+    return target.labelled >= MIN_LABELS and len(target.classes) != 1
+
+
+def _cannot_be_probed(target: str) -> InputError:
+    return InputError(
+        f"verification.target: {target!r} cannot be probed, which takes {MIN_LABELS} labels in {FOLDS} groups, and "
+        "two different values. Add labels, or remove the key."
+    )
 
 
 def labelled_pool(data: PreparedData, config: VerificationConfig) -> tuple[Pool, list[Protocol]]:
@@ -83,70 +125,134 @@ def labelled_pool(data: PreparedData, config: VerificationConfig) -> tuple[Pool,
     held_out = pool.column(lambda samples: samples.held_out)
     sides = [np.flatnonzero(held_out == side)[: config.max_samples] for side in (False, True)]
     pool, held_out = pool.take(np.concatenate(sides)), held_out[np.concatenate(sides)]
-    groups = pool.column(lambda samples: samples.groups)
-
-    def protocol(target: Target) -> Protocol | None:
-        labels = pool.column(lambda samples: samples.labels(target.name))
-        return choose_protocol(target, labels, groups, held_out, config)
-
-    protocols = [protocol(target) for target in declared_first(data, config)]
+    groups, targets = pool.column(lambda samples: samples.groups), declared_first(data, config)
+    protocols = [
+        choose_protocol(target, labels, groups, held_out, config)
+        for target, labels in zip(targets, pool.labels(targets), strict=True)
+    ]
     if config.target and not protocols[0]:
-        raise InputError(
-            f"verification.target: {config.target!r} cannot be probed, which takes {MIN_LABELS} labels in {FOLDS} "
-            "groups, and two different values. Add labels, or remove the key."
-        )
+        raise _cannot_be_probed(config.target)
     return pool, [found for found in protocols if found]
+
+
+def as_labelled(protocols: Sequence[Protocol], held_out: np.ndarray) -> Labelled:
+    """A hold-out with enough labels to score a head is kept out of every fit."""
+    fitted = np.array([~held_out | (protocol.name != "held out") for protocol in protocols])
+    labels = np.array([protocol.labels for protocol in protocols])
+    return Labelled([protocol.target for protocol in protocols], labels, protocols[0].groups, held_out, fitted)
+
+
+def validate_heads(
+    sides: Sequence[tuple[Candidate, PreparedData]],
+    scratch: str,
+    threads: int,
+    executor: Executor,
+    given: Head | None = None,
+) -> list[Mapping[str, Validated]]:
+    """Each model's heads, wherever the data lies. The first's config rules, and the last may be `given` its head."""
+    config, data = sides[0][0].config.verification, sides[0][1]
+    if not data.readable:
+        targets = [t for t in declared_first(data, config) if _has_enough_labels(t) and len(t.classes) <= MAX_CLASSES]
+        return [*validate_at_sites(sides, targets, scratch, threads, executor, given)]
+    found: list[Mapping[str, Validated]] = []
+    for (model, data), head in zip(sides, [None] * (len(sides) - 1) + [given], strict=True):
+        pool, protocols = labelled_pool(data, config)
+        if not protocols:
+            return [{} for _ in sides]
+        labelled = as_labelled(protocols, pool.column(lambda samples: samples.held_out))
+        samples = InMemory(labelled, feature_sets(model, data.sites, pool, lambda: None))
+        with one_blas_thread():
+            found.append(cross_validate(samples, labelled.targets, given=head))
+    return found
 
 
 def probe_baselines(candidate: Candidate, data: PreparedData, unwanted: Event | None = None) -> Baselines:
     """On one thread, since the sites may be training meanwhile. Setting `unwanted` ends it with CancelledError."""
     pool, protocols = labelled_pool(data, candidate.config.verification)
-    baselines = Baselines({}, {})
     if not protocols:
-        return baselines
+        return {}
 
-    def go_on(*_: object) -> None:
+    def go_on() -> None:
         if unwanted and unwanted.is_set():
             raise CancelledError
 
-    def measure(untrained: Objective | None) -> list[dict[str, Measured]]:
-        go_on()
-        if untrained:
-            untrained.embedder().register_forward_pre_hook(go_on)
-        features = pool.embed(untrained.embedder()) if untrained else np.concatenate(list(_raw_features(pool)))
-        return [protocol.measure(features) for protocol in protocols]
-
+    held_out = pool.column(lambda samples: samples.held_out)
     torch.get_num_threads()  # or torch would set this thread's count later, over the limit
     with threadpool_limits(1):
-        forms_untrained = (
-            candidate.untrained().load(),
-            candidate.calibrated_untrained([Samples(site.train) for site in data.sites]),
-        )
-        results = [measure(untrained) for untrained in (None, *filter(None, forms_untrained))]
-    for protocol, raw, *forms in zip(protocols, *results, strict=True):
-        better = max if protocol.classify else min
-        for kind in KINDS:
-            key = protocol.target.name, kind
-            baselines.raw[key] = raw[kind].scores
-            baselines.untrained[key] = better((form[kind].scores for form in forms), key=lambda scores: scores.mean)
-    return baselines
+        raw = probe_features({RAW: finite(np.concatenate(list(_raw_features(pool))))}, protocols, held_out)
+        go_on()
+        forms = feature_sets(candidate.untrained(), data.sites, pool, go_on)
+        return {UNTRAINED: probe_features(forms, protocols, held_out, baseline=True), RAW: raw}
 
 
 def run_probes(candidate: Candidate, data: PreparedData, baselines: Baselines | None = None) -> Probing:
+    """For data that the coordinator can read."""
     pool, protocols = labelled_pool(data, candidate.config.verification)
     if not protocols:
-        return Probing((), None)
+        return Probing()
     baselines = baselines or probe_baselines(candidate, data)
-    features = pool.embed(candidate.load().embedder())
-    probes, gains, heads = [], [], []
-    for protocol in protocols:
-        with one_blas_thread():
-            measured = protocol.measure(features)
-            heads.append(measured["linear"].head or protocol.head_on_all(features))
-        probes += [_probe(protocol, kind, measured[kind], baselines) for kind in KINDS]
-        few, untrained = measured["few_label"].scores, baselines.untrained[protocol.target.name, "few_label"]
-        gains.append(paired_gain(protocol.few_label_metric, protocol.classify, few, untrained))
-    return Probing(tuple(probes), gains[0], tuple(heads))
+    features = feature_sets(candidate, data.sites, pool, lambda: None)
+    with one_blas_thread():
+        ours = probe_features(features, protocols, pool.column(lambda samples: samples.held_out))
+    return compared(ours, baselines, candidate.config.verification.target)
+
+
+def probe_at_sites(candidate: Candidate, data: PreparedData, scratch: str, threads: int, executor: Executor) -> Probing:
+    """The heads alone. The raw input is no baseline here: its sums would say too much of the samples."""
+
+    def probed(heads: Mapping[str, Validated]) -> Probed:
+        probes = {name: {"ridge": Measured(each.by_class.unweighted())} for name, each in heads.items()}
+        return Probed(heads, probes, {name: each.protocol for name, each in heads.items()})
+
+    sides = [(candidate, data), (candidate.untrained(), data)]
+    ours, untrained = map(probed, validate_heads(sides, scratch, threads, executor))
+    return compared(ours, {UNTRAINED: untrained}, candidate.config.verification.target)
+
+
+def probe_features(
+    features: Features, protocols: Sequence[Protocol], held_out: np.ndarray, *, baseline: bool = False
+) -> Probed:
+    """The other probes read the feature set that the head does. A `baseline` gets its best set for each."""
+    labelled = as_labelled(protocols, held_out)
+    heads = cross_validate(InMemory(labelled, features), labelled.targets, baseline=baseline)
+    probes, confusions = {}, {}
+    for protocol in (protocol for protocol in protocols if protocol.target.name in heads):
+        name, classes = protocol.target.name, len(protocol.target.classes)
+        rows = np.concatenate([new for _, new in protocol.splits])
+        guesses = np.empty(len(rows))
+        for fold, head in heads[name].fold_heads.items():
+            own = labelled.folds[rows] == fold
+            guesses[own] = head.predictions(features[head.features][rows[own]])
+        if 0 < classes <= MAX_CONFUSED_CLASSES:
+            cells = (protocol.labels[rows] * classes + guesses).astype(int)
+            confusions[name] = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+        sets = features.values() if baseline else [features[heads[name].head.features]]
+        few, knn = (
+            (max if classes else min)((protocol.measure(each, kind) for each in sets), key=lambda m: m.scores.mean)
+            for kind in ("few_label", "knn")
+        )
+        linear = Measured(Scores.of(protocol.groups[rows], protocol.correctness(guesses, rows)))
+        probes[name] = {"few_label": few, "linear": linear, "knn": knn}
+    return Probed(heads, probes, {protocol.target.name: protocol.name for protocol in protocols}, confusions)
+
+
+def compared(ours: Probed, baselines: Baselines, declared: str | None) -> Probing:
+    """A target that is `declared` decides even if it could not be measured, and then nothing passes."""
+    names = [name for name in ours.heads if all(name in each.heads for each in baselines.values())]
+    if not names or (declared and declared not in names):
+        return Probing(gain=unmeasured(declared) if declared else None)
+    heads = [ours.heads[name] for name in names]
+    theirs = {baseline: each.heads[names[0]] for baseline, each in baselines.items()}
+    gain = learning_gain(heads[0], theirs[UNTRAINED], declared=bool(declared))
+    return Probing(
+        probes=tuple(_probe(ours, baselines, name, kind) for name in names for kind in ours.probes[name]),
+        gain=gain,
+        heads=tuple(each.head for each in heads),
+        head_scores=tuple(map(HeadScore.of, heads)),
+        baselines=tuple(BaselineScore.of(*each) for each in theirs.items()),
+        findings=tuple(head_findings(heads, theirs, labels_decide=gain is not None)),
+        beaten=next(filter(None, (beats_beyond_doubt(*each, heads[0]) for each in theirs.items())), None),
+    )
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
@@ -154,26 +260,23 @@ def one_blas_thread() -> AbstractContextManager[object]:
     return threadpool_limits(1, "blas")
 
 
-def _probe(protocol: Protocol, kind: str, measured: Measured, baselines: Baselines) -> Probe:
-    scores, target = measured.scores, protocol.target
-    low, high = scores.share_interval() if protocol.classify else scores.interval()
-    classes = target.classes if kind == "linear" and len(target.classes) <= MAX_CONFUSED_CLASSES else ()
-    confusion = np.zeros((len(classes), len(classes)), int)
-    if classes:
-        np.add.at(confusion, (measured.truth.astype(int), measured.guesses.astype(int)), 1)
+def _probe(ours: Probed, baselines: Baselines, name: str, kind: str) -> Probe:
+    measured, target = ours.probes[name][kind], ours.heads[name].target
+    theirs = {baseline: each.probes[name][kind].scores.mean for baseline, each in baselines.items()}
+    confusion = ours.confusions[name].tolist() if kind == "linear" and name in ours.confusions else ()
     return Probe(
-        target=target.name,
+        target=name,
         kind=kind,
-        metric=protocol.metric,
-        higher_is_better=protocol.classify,
-        n=scores.samples,
-        trained=scores.mean,
-        untrained=baselines.untrained[target.name, kind].mean,
-        raw=baselines.raw[target.name, kind].mean,
-        interval=(max(0.0, low), high),
-        protocol=protocol.name,
-        classes=classes,
-        confusion=confusion.tolist(),
+        metric="accuracy" if target.classes else "mae",
+        higher_is_better=bool(target.classes),
+        n=measured.scores.samples,
+        trained=measured.scores.mean,
+        untrained=theirs[UNTRAINED],
+        raw=theirs.get(RAW, math.nan),
+        interval=measured.interval(bool(target.classes)),
+        protocol=ours.protocols[name],
+        classes=target.classes if confusion else (),
+        confusion=confusion,
     )
 
 

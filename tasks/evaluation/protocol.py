@@ -1,40 +1,45 @@
-"""Which labelled samples a probe is fitted on, and which it is scored on."""
+"""The few-label and kNN probes, which need the samples in one place, and which samples each is scored on."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from jepaflow.configs.evaluation import VerificationConfig
 from jepaflow.tasks.data.prepared import Target
-from jepaflow.tasks.evaluation.head import Head, Linear, linear, nearest, scaling
+from jepaflow.tasks.evaluation.head import HeadFitter, HeadSums, feature_scale
+from jepaflow.tasks.evaluation.head_sums import FOLDS, finite
 from jepaflow.tasks.evaluation.scores import Scores
 
-KINDS = ("few_label", "linear", "knn")
+MIN_LABELS = 30
 # With fewer held-out labels, an accuracy's interval is over ±10 points, and cross-validation tells more.
 MIN_HELD_OUT = 100
-MIN_HELD_OUT_GROUPS = 5
-MIN_LABELS = 50
-FOLDS = 5
-# Averaging over draws of the few labels takes the luck of one draw out of the verdict.
 FEW_LABEL_DRAWS = 20
+FEW_LABEL_INVERSE_PENALTY = 0.1
+RIDGE_PENALTIES = np.logspace(-1, 4, 11)
+# With more classes, logistic regression would take minutes, so a few draws are fitted in closed form.
+MAX_LOGISTIC_CLASSES = 50
+MANY_CLASS_DRAWS = 4
 # A measurement has no classes; its few-label probe gets as many labels as this many classes would.
 REGRESSION_CLASSES = 20
+NEIGHBOURS = 10
 # Each query is compared with every known sample. This many give an accuracy to ±2.5 points; kNN decides nothing.
 MAX_KNN_QUERIES = 1000
-MAX_FEATURE = 1e15
 
 Split = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Measured:
-    """A probe's result. `head` is the very model that was scored, where that was one linear model."""
+    """Each sample's accuracy or absolute error. `draw_variance` is what their mean owes to the labels drawn."""
 
     scores: Scores
-    truth: np.ndarray
-    guesses: np.ndarray
-    head: Head | None = None
+    draw_variance: float = 0.0
+
+    def interval(self, classify: bool) -> tuple[float, float]:
+        low, high = (self.scores.share_interval if classify else self.scores.interval)(self.draw_variance)
+        return max(0.0, low), high
 
 
 @dataclass(frozen=True)
@@ -56,76 +61,85 @@ class Protocol:
     def metric(self) -> str:
         return "accuracy" if self.classify else "mae"
 
-    @property
-    def few_label_metric(self) -> str:
-        few = self.labels_per_class
-        labels = f"{few} labels a class" if self.classify else f"{few * REGRESSION_CLASSES} labels"
-        return f"{self.metric} on {self.target.name}, from {labels}"
-
-    def scored_only(self, allowed: np.ndarray) -> "Protocol":
-        return replace(self, splits=tuple((known, new[allowed[new]]) for known, new in self.splits))
-
     def scores(self, features: np.ndarray, kind: str) -> Scores:
-        """Each sample's accuracy, or absolute error, for a `few_label`, `linear` or `knn` probe."""
-        return self.measure(features, (kind,))[kind].scores
+        return self.measure(features, kind).scores
 
-    def measure(self, features: np.ndarray, kinds: Sequence[str] = KINDS) -> dict[str, Measured]:
-        features = _finite(features)
-        found = {kind: Measured(Scores.none(), np.empty(0), np.empty(0)) for kind in kinds}
+    def measure(self, features: np.ndarray, kind: str) -> Measured:
+        """By a `few_label` or a `knn` probe."""
+        features, scores, variances = finite(features), Scores.none(), []
         for known, new in self.splits:
-            if not len(new):
-                continue
-            fitted, scored = features[known], features[new]
-            mean, scale = scaling(fitted)
-            for part in (fitted, scored):
-                part -= mean
-                part /= scale
-            labels = self.labels[known]
-            for kind in kinds:
-                head, asked = None, new[: MAX_KNN_QUERIES if kind == "knn" else None]
-                truth = self.labels[asked]
-                if kind == "knn":
-                    guesses = nearest(fitted, labels, scored[: len(asked)], self.classify)[None]
-                elif kind == "linear":
-                    head = self._folded(model := linear(fitted, labels, self.classify), mean, scale)
-                    guesses = model(scored)[None]
-                else:
-                    models = [linear(fitted[rows], labels[rows], self.classify) for rows in self._few(labels)]
-                    products = np.hsplit(scored @ np.vstack([model.weight for model in models]).T, len(models))
-                    guesses = np.array([model.decide(each) for model, each in zip(models, products, strict=True)])
-                each_sample = (guesses == truth if self.classify else abs(guesses - truth)).mean(0)
-                found[kind] = Measured(
-                    scores=found[kind].scores + Scores.of(self.groups[asked], each_sample),
-                    truth=np.concatenate([found[kind].truth, truth]),
-                    guesses=np.concatenate([found[kind].guesses, guesses[0]]),
-                    head=head if len(self.splits) == 1 else None,
-                )
-        return found
+            new = new[: MAX_KNN_QUERIES if kind == "knn" else None]
+            both, labels = standardised(features[np.append(known, new)], np.arange(len(known))), self.labels[known]
+            fitted, scored = both[: len(known)], both[len(known) :]
+            if kind == "knn":
+                each = self.correctness(nearest(fitted, labels, scored, self.classify), new)
+            else:
+                draws = list(self._draws(labels))
+                by_draw = self.correctness(np.array([self._guess(fitted[r], labels[r], scored) for r in draws]), new)
+                each = by_draw.mean(0)
+                # The draws overlap, so they vary less than fresh labels would, and what they share never averages out.
+                shared = min(0.9, self._share_drawn(labels))
+                fresh = by_draw.mean(1).var(ddof=1) / (1 - shared)
+                variances.append(fresh * (shared + (1 - shared) / len(draws) / len(self.splits)))
+            scores += Scores.of(self.groups[new], each)
+        return Measured(scores, float(np.mean(variances or 0)))
 
-    def head_on_all(self, features: np.ndarray) -> Head:
-        """The linear probe fitted on every label, which is what cross-validation gives the score of."""
-        rows = np.flatnonzero(~np.isnan(self.labels))
-        known = _finite(features)[rows]
-        mean, scale = scaling(known)
-        return self._folded(linear((known - mean) / scale, self.labels[rows], self.classify), mean, scale)
+    def correctness(self, guesses: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Whether each guess is right, or its absolute error."""
+        return guesses == self.labels[rows] if self.classify else abs(guesses - self.labels[rows])
 
-    def _folded(self, model: Linear, mean: np.ndarray, scale: np.ndarray) -> Head:
-        weight = model.weight.astype(np.float64) / scale
-        classes = () if model.classes is None else tuple(self.target.classes[int(place)] for place in model.classes)
-        return Head(self.target.name, classes, weight, model.bias - weight @ mean)
+    @property
+    def _drawn(self) -> int:
+        return self.labels_per_class * (1 if self.classify else REGRESSION_CLASSES)
 
-    def _few(self, labels: np.ndarray) -> Iterator[np.ndarray]:
-        generator, rows = np.random.default_rng(0), np.arange(len(labels))
-        strata = [rows[labels == label] for label in np.unique(labels)] if self.classify else [rows]
-        count = self.labels_per_class * (1 if self.classify else REGRESSION_CLASSES)
-        for _ in range(FEW_LABEL_DRAWS // len(self.splits)):
-            yield np.concatenate([generator.permutation(stratum)[:count] for stratum in strata])
+    def _strata(self, labels: np.ndarray) -> list[np.ndarray]:
+        rows = np.arange(len(labels))
+        return [rows[labels == label] for label in np.unique(labels)] if self.classify else [rows]
+
+    def _share_drawn(self, labels: np.ndarray) -> float:
+        return float(np.mean([min(1, self._drawn / len(stratum)) for stratum in self._strata(labels)]))
+
+    def _draws(self, labels: np.ndarray) -> Iterator[np.ndarray]:
+        generator, strata = np.random.default_rng(0), self._strata(labels)
+        draws = FEW_LABEL_DRAWS if len(strata) <= MAX_LOGISTIC_CLASSES else MANY_CLASS_DRAWS
+        for _ in range(max(2, draws // len(self.splits))):
+            yield np.concatenate([generator.permutation(stratum)[: self._drawn] for stratum in strata])
+
+    def _guess(self, known: np.ndarray, labels: np.ndarray, new: np.ndarray) -> np.ndarray:
+        from sklearn.linear_model import LogisticRegression, RidgeCV  # a second to import
+
+        if not self.classify:
+            ridge = RidgeCV(RIDGE_PENALTIES).fit(known.astype(np.float64), labels)
+            return new @ ridge.coef_.astype(np.float32) + ridge.intercept_
+        if not 1 < len(np.unique(labels)) <= MAX_LOGISTIC_CLASSES:
+            sums = HeadSums.of(known, labels, np.ones(len(self.target.classes)))
+            return HeadFitter(self.target, {0: sums}).head().predictions(new)
+        basis = np.linalg.qr(known.T)[0]  # the weights lie in the span of the few samples
+        model = LogisticRegression(C=FEW_LABEL_INVERSE_PENALTY, max_iter=1000).fit(known @ basis, labels)
+        scores = new @ (basis @ model.coef_.T).astype(np.float32) + model.intercept_
+        return model.classes_[scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).astype(int)]
 
 
-def _finite(features: np.ndarray) -> np.ndarray:
-    """A broken encoder is scored as one that says nothing. The square must be finite too, to be standardised."""
-    sound = features.min() > -MAX_FEATURE and features.max() < MAX_FEATURE
-    return features if sound else np.zeros_like(features[:, :1])
+def standardised(features: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """All the features, scaled by the statistics of the rows `known`."""
+    some = features[known]
+    centred = features - some.mean(0)
+    centred /= feature_scale(some.var(0))
+    return centred
+
+
+def nearest(known: np.ndarray, labels: np.ndarray, new: np.ndarray, classify: bool) -> np.ndarray:
+    """The nearest known samples vote, each by the inverse of its distance."""
+    closeness = new @ known.T
+    closeness -= np.einsum("nd,nd->n", known, known) / 2
+    closest, rows = (each.numpy() for each in torch.from_numpy(closeness).topk(min(NEIGHBOURS, len(known))))
+    votes = np.maximum(np.einsum("nd,nd->n", new, new)[:, None] - 2 * closest, 1e-12) ** -0.5
+    if not classify:
+        return np.average(labels[rows], 1, votes)
+    classes, places = np.unique(labels, return_inverse=True)
+    totals = np.zeros((len(new), len(classes)))
+    np.add.at(totals, (np.arange(len(new))[:, None], places[rows]), votes)
+    return classes[totals.argmax(1)]
 
 
 def choose_protocol(
@@ -137,7 +151,8 @@ def choose_protocol(
     if labelled.sum() < MIN_LABELS or len(distinct) < FOLDS or np.ptp(labels[labelled]) == 0:
         return None
     known, new = np.flatnonzero(labelled & ~held_out), np.flatnonzero(labelled & held_out)
-    if len(new) >= MIN_HELD_OUT and len(set(groups[new])) >= MIN_HELD_OUT_GROUPS and len(known) >= MIN_LABELS:
+    groups_a_side = min(len(set(groups[side])) for side in (known, new))
+    if len(new) >= MIN_HELD_OUT and groups_a_side >= FOLDS and len(known) >= MIN_LABELS:
         name, splits = "held out", [(known, new)]
     else:
         rows, fold = np.flatnonzero(labelled), place % FOLDS

@@ -12,8 +12,7 @@ from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.evaluate import Evaluation, merge_evaluation
 from jepaflow.tasks.evaluation.neighbours import Picture, nearest_neighbours
-from jepaflow.tasks.evaluation.probes import Baselines, Probing, probe_baselines, run_probes
-from jepaflow.tasks.evaluation.ridge_probes import ridge_probes
+from jepaflow.tasks.evaluation.probes import Baselines, Probing, probe_at_sites, probe_baselines, run_probes
 from jepaflow.tasks.evaluation.site import EvaluationRequest, Sums
 from jepaflow.tasks.run.description import load_run
 from jepaflow.tasks.run.executor import Executor, SiteFailure, ask
@@ -51,5 +50,5 @@ def probe(folder: RunFolder, executor: Executor, baselines: Baselines | None) ->
     run = load_run(folder)
     candidate = candidate_of(folder, run, read_journal(folder)[-1])
     if not run.data.readable:
-        return ridge_probes(candidate, run.data, str(folder.scratch), run.environment.threads, executor), []
+        return probe_at_sites(candidate, run.data, str(folder.scratch), run.environment.threads, executor), []
     return run_probes(candidate, run.data, baselines), nearest_neighbours(candidate, run.data)

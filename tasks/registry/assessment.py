@@ -46,9 +46,15 @@ def assess(model: StoredModel, config: Config) -> dict[str, Any]:
     recovered = trained.recoverability
     return {
         "weights_hash": card.weights_hash,
-        "notes": [*data.notes, *(recovered.warnings if recovered else ())],
+        "notes": [
+            *data.notes,
+            *(finding.evidence for finding in probing.findings),
+            *(recovered.warnings if recovered else ()),
+        ],
         "verification": plain(verification),
         "probes": plain(probing.probes),
+        "heads": plain(probing.head_scores),
+        "baselines": plain(probing.baselines),
         "spectral": plain(trained.spectral),
         "recoverability": plain(recovered.clean()) if recovered else {},
         "recoverability_by_timestep": plain(recovered),

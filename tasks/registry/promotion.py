@@ -1,7 +1,5 @@
 """Registering a model that passed the gate, and deciding whether it becomes the champion."""
 
-from collections.abc import Sequence
-
 import torch
 
 from jepaflow.configs.section import Value
@@ -11,6 +9,7 @@ from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate, candidate_of
 from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.probes import Probing
 from jepaflow.tasks.evaluation.seen import seen_by
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT
 from jepaflow.tasks.registry.card import Embedding, ModelCard, Prediction, StoredModel
@@ -21,7 +20,11 @@ from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.executor import Executor
 from jepaflow.tasks.run.journal import RoundRecord
 from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.tracking.client import mlflow_client
 from jepaflow.tasks.verification.champion import ChampionComparison, ComparedModel, compare_with_champion
+
+# A version's tag: how many labels its first head was fitted on.
+LABELS_TAG = "head_labels"
 
 
 class Registration(Value):
@@ -30,14 +33,21 @@ class Registration(Value):
     comparison: ChampionComparison
 
 
-def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor, heads: Sequence[Head]) -> Registration:
+def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor, probing: Probing) -> Registration:
     name, candidate = run.config.model_name, candidate_of(folder, run, last)
-    stored = _as_stored(folder, run, last, candidate, tuple(heads))
+    stored = _as_stored(folder, run, last, candidate, probing.heads)
     version = add_version(name, stored, _samples(run), folder.scratch)
-    if run.config.registry.promote:
-        result = _seek_alias(folder, run, version, _compared(stored, candidate), executor)
-    else:
+    labels = probing.head_scores[0].labels if probing.heads else 0
+    mlflow_client().set_model_version_tag(name, str(version), LABELS_TAG, str(labels))
+    if not run.config.registry.promote:
         result = ChampionComparison(won=False, reason="It passed the gate. registry.promote is off, so no alias moves.")
+    elif probing.beaten:
+        reason = (
+            f"It passed the gate, but does not become the champion. {probing.beaten} `jepaflow promote` overrules that."
+        )
+        result = ChampionComparison(won=False, reason=reason)
+    else:
+        result = _seek_alias(folder, run, version, _compared(stored, candidate, labels), executor)
     return Registration(model_uri=f"models:/{name}/{version}", promoted=result.won, comparison=result)
 
 
@@ -51,7 +61,7 @@ def _seek_alias(
             if current in (None, version):
                 result = ChampionComparison(won=True, reason="It passed the gate, and no other model holds the alias.")
             else:
-                result = _compare(folder, run, ours, f"models:/{name}/{current}", executor)
+                result = _compare(folder, run, ours, current, executor)
             if champion_version(name) == current:  # else another workspace, which the lock does not hold, moved it
                 break
         if result.won:
@@ -59,21 +69,26 @@ def _seek_alias(
     return result
 
 
-def _compare(folder: RunFolder, run: Run, ours: ComparedModel, uri: str, executor: Executor) -> ChampionComparison:
+def _compare(folder: RunFolder, run: Run, ours: ComparedModel, version: int, executor: Executor) -> ChampionComparison:
+    uri = f"models:/{run.config.model_name}/{version}"
+    labels = mlflow_client().get_model_version(run.config.model_name, str(version)).tags.get(LABELS_TAG, "")
     champion, scratch = load_model(uri), str(folder.scratch)
     weights = Store(scratch).put(champion.objective.weights(), SCRATCH_LAYOUT)
     card, device = champion.card, ours.model.device
     theirs = Candidate(config=card.config, spec=card.spec, device=device, store=scratch, weights=weights)
     result = compare_with_champion(
-        ours, _compared(champion, theirs), run.data, scratch, run.environment.threads, executor
+        ours,
+        _compared(champion, theirs, int(labels) if labels.isdecimal() else 0),
+        run.data,
+        scratch,
+        run.environment.threads,
+        executor,
     )
     return result.model_copy(update={"against": uri})
 
 
-def _compared(stored: StoredModel, candidate: Candidate) -> ComparedModel:
-    return ComparedModel(
-        candidate, stored.card.holdout_rule, stored.seen, {head.target: head.classes for head in stored.heads}
-    )
+def _compared(stored: StoredModel, candidate: Candidate, labels: int) -> ComparedModel:
+    return ComparedModel(candidate, stored.card.holdout_rule, stored.seen, stored.heads, labels)
 
 
 def _samples(run: Run) -> torch.Tensor:

@@ -6,7 +6,7 @@ from prefect.cache_policies import NO_CACHE
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.probes import Probing
 from jepaflow.tasks.registry.initial_weights import Init, resolve_init
 from jepaflow.tasks.registry.opening import open_folder
 from jepaflow.tasks.registry.promotion import Registration, register
@@ -26,5 +26,5 @@ def open_run(init: Init, data: PreparedData) -> RunFolder:
 
 
 @task(name="register", cache_policy=NO_CACHE)
-def register_model(folder: RunFolder, executor: Executor, heads: tuple[Head, ...]) -> Registration:
-    return register(folder, load_run(folder), read_journal(folder)[-1], executor, heads)
+def register_model(folder: RunFolder, executor: Executor, probing: Probing) -> Registration:
+    return register(folder, load_run(folder), read_journal(folder)[-1], executor, probing)

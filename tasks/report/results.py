@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.evaluation.evaluate import Evaluation
 from jepaflow.tasks.evaluation.neighbours import Picture
-from jepaflow.tasks.evaluation.probes import Probe
-from jepaflow.tasks.faults.finding import Finding
+from jepaflow.tasks.evaluation.probes import Probing
+from jepaflow.tasks.faults.finding import SEVERITIES, Finding
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.registry.promotion import Registration
 from jepaflow.tasks.run.description import Run
@@ -25,7 +25,7 @@ class Results:
     traces: Mapping[str, Trace]
     trained: Evaluation | None = None
     untrained: Evaluation | None = None
-    probes: Sequence[Probe] = ()
+    probing: Probing = field(default_factory=Probing)
     neighbours: Sequence[Sequence[Picture]] = ()
     verification: Verification = field(default_factory=Verification)
     registration: Registration | None = None
@@ -35,7 +35,7 @@ class Results:
 
 def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], results: Results, began: float) -> Summary:
     status, reason = _verdict(history, results)
-    trained, registration = results.trained, results.registration
+    trained, probing, registration = results.trained, results.probing, results.registration
     names = [site.name for site in run.data.sites]
     entries = [(record.round, entry) for record in history for entry in record.entries]
     return Summary(
@@ -50,11 +50,13 @@ def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], resul
         journal_head=history[-1].hash if history else None,
         started_from=run.starting_point.source if run.starting_point else None,
         verification=plain(results.verification),
-        probes=plain(results.probes),
+        probes=plain(probing.probes),
+        heads=plain(probing.head_scores),
+        baselines=plain(probing.baselines),
         spectral=plain(trained.spectral) if trained else {},
         recoverability=plain(trained.recoverability.clean()) if trained and trained.recoverability else {},
         champion=plain(registration.comparison) if registration else None,
-        faults=plain(results.findings),
+        faults=plain(_findings(results)),
         sites=[
             {
                 "name": site.name,
@@ -73,6 +75,13 @@ def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], resul
         ],
         seconds={"total": time.time() - began, "training": sum(record.seconds for record in history)},
     )
+
+
+def _findings(results: Results) -> list[Finding]:
+    """The gravest first. A training that went wrong explains its poor head."""
+    broke = any(finding.severity == "critical" for finding in results.findings)
+    found = [*results.findings, *(() if broke else results.probing.findings)]
+    return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 def _verdict(history: Sequence[RoundRecord], results: Results) -> tuple[Status, str]:

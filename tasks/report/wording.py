@@ -2,9 +2,13 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jepaflow.configs.support.text import listed
+from jepaflow.tasks.run.summary import METRIC_NAMES
+
+HEAD_COLUMNS = ("label", "head on", "metric", "score", "95% interval", "scored on")
 PROBE_KINDS = {"few_label": "few labels", "linear": "linear", "knn": "kNN", "ridge": "ridge"}
 PROBE_COLUMNS = ("label", "probe", "trained", "95% interval", "untrained", "raw input", "scored on")
 
@@ -12,9 +16,33 @@ PROBE_COLUMNS = ("label", "probe", "trained", "95% interval", "untrained", "raw 
 def figure(value: float | None, metric: str = "") -> str:
     if value is None:
         return "n/a"
-    return (
-        f"{100 * value:.1f}%" if metric.startswith("accuracy") else f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
-    )
+    if metric.startswith(("accuracy", "balanced")):
+        return f"{100 * value:.1f}%"
+    return f"{value:.3f}" if metric.lower().startswith("auroc") else f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
+
+
+def head_rows(heads: Sequence[Mapping[str, Any]], baselines: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """Each head, and under the first its baselines. Where a model has several feature sets, each is named."""
+    rows = []
+    for head in heads:
+        metric, others = head["metric"], head["alternatives"]
+        entries = [{**head, "name": f"this model ({head['features']})" if others else "this model"}]
+        entries += [{"name": f"not chosen: {name}", "value": value, "interval": ()} for name, value in others.items()]
+        for entry in [*entries, *(baselines if head is heads[0] else ())]:
+            bounds = " to ".join(figure(bound, metric) for bound in entry["interval"])
+            scored = [METRIC_NAMES.get(metric, metric.replace("mae", "MAE")), figure(entry["value"], metric), bounds]
+            rows.append([head["target"], entry["name"], *scored, f"{head['n']:,} {head['protocol']}"])
+    return rows
+
+
+def recall_lines(heads: Sequence[Mapping[str, Any]], limit: int) -> list[str]:
+    """For each head that has classes, the lowest recalls first."""
+    lines = []
+    for head in (head for head in heads if head["by_class"]):
+        lowest = sorted(head["by_class"].items(), key=lambda each: each[1])
+        recalls = listed((f"{name}: {recall:.0%}" for name, recall in lowest), limit)
+        lines.append(f"Recall by class of {head['target']}, lowest first: {recalls}")
+    return lines
 
 
 def probe_row(probe: Mapping[str, Any]) -> list[str]:

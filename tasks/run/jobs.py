@@ -25,8 +25,11 @@ JOBS = {
     "train": SiteJob("jepaflow.tasks.federation.site:train_site", "train"),
     "evaluate": SiteJob("jepaflow.tasks.evaluation.site:evaluate_site", "measure"),
     "compare": SiteJob("jepaflow.tasks.evaluation.site:compare_at_site", "compare"),
-    "probe": SiteJob("jepaflow.tasks.evaluation.ridge_probes:probe_site", "measure"),
-    "score": SiteJob("jepaflow.tasks.evaluation.ridge_probes:score_site", "measure"),
+    "count_labels": SiteJob("jepaflow.tasks.evaluation.head_sums:count_labels", "measure"),
+    "sum_for_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:sum_for_heads", "measure"),
+    "score_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:score_heads", "measure"),
+    "probe": SiteJob("jepaflow.tasks.evaluation.head_sums:probe_site", "measure"),
+    "score": SiteJob("jepaflow.tasks.evaluation.head_sums:score_site", "measure"),
 }
 
 

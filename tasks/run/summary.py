@@ -8,6 +8,8 @@ from jepaflow.configs.support.files import strict_json
 
 Status = Literal["promoted", "registered", "rejected", "aborted", "failed", "skipped"]
 Fields = dict[str, Any]
+# A head's `metric` in words, where they differ.
+METRIC_NAMES = {"balanced_accuracy": "balanced accuracy", "auroc": "AUROC"}
 
 
 class Summary(Value):
@@ -26,6 +28,8 @@ class Summary(Value):
     started_from: str | None = None
     verification: Fields
     probes: list[Fields]
+    heads: list[Fields] = []
+    baselines: list[Fields] = []
     spectral: Fields
     recoverability: Fields
     champion: Fields | None

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from mlflow.entities import Param
 
 LONGEST_VALUE = 6000
+# Of a label with more classes, those with the lowest recall become metrics. The summary has all.
+MAX_RECALLS = 100
 # Seconds that a run which has failed waits for MLflow. What is not sent then goes with its resume.
 PARTING_PATIENCE = 10.0
 
@@ -192,6 +194,12 @@ def _final_metrics(summary: Summary) -> dict[str, float | None]:
     for probe in summary.probes:
         prefix = f"probe/{key_part(probe['target'])}/{probe['kind']}"
         metrics |= {f"{prefix}/{side}": probe[side] for side in ("trained", "untrained", "raw")}
+    for head in summary.heads:
+        prefix = f"head/{key_part(head['target'])}"
+        metrics[f"{prefix}/{head['metric']}"] = head["value"]
+        lowest = sorted(head["by_class"].items(), key=lambda each: each[1])[:MAX_RECALLS]
+        metrics |= {f"{prefix}/recall/{key_part(name)}": recall for name, recall in lowest}
+    metrics |= {f"baseline/{key_part(each['name'].replace(' ', '_'))}": each["value"] for each in summary.baselines}
     for attribute, values in summary.recoverability.items():
         metrics[f"recoverability/{key_part(attribute)}"] = values["energy_ratio"]
     return metrics | {"spectral/cka_champion": (summary.champion or {}).get("cka")}

@@ -1,6 +1,6 @@
 """Does a model that passed the gate clearly beat the champion? Anything less leaves the champion where it is."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import listed
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData
 from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.evaluation.scores import Gain
 from jepaflow.tasks.evaluation.seen import without_seen
 from jepaflow.tasks.run.executor import Executor, TooFewAnswers
@@ -20,6 +21,8 @@ from jepaflow.tasks.verification.paired import PairedComparison
 
 # What shapes a window's values. The other keys of `data.signals` say how this data's files are read.
 FILTER_KEYS = ("rate", "window", "ecg_band", "ppg_band")
+# With a smaller share of the champion's labels, a new head on its encoder would be worse than the one that it serves.
+MIN_SHARE_OF_LABELS = 0.8
 
 
 class ChampionComparison(Value):
@@ -32,12 +35,20 @@ class ChampionComparison(Value):
 
 @dataclass(frozen=True)
 class ComparedModel:
-    """`seen` is what it was trained on; where that is None, all that its `rule` does not hold out may have been."""
+    """`seen` is what it was trained on; where that is None, all that its `rule` does not hold out may have been.
+
+    `labels` is how many its first head was fitted on, or 0 if that is not known.
+    """
 
     model: Candidate
     rule: HoldoutRule
     seen: np.ndarray | None
-    predicts: Mapping[str, tuple[str, ...]]
+    heads: Sequence[Head] = ()
+    labels: int = 0
+
+    @property
+    def predicts(self) -> dict[str, tuple[str, ...]]:
+        return {head.target: head.classes for head in self.heads}
 
 
 def compare_with_champion(
@@ -64,16 +75,15 @@ def compare_with_champion(
         as_needed = config.model_copy(update={"data": config.data.model_copy(update={"signals": signals})})
         return without_seen(without_seen(prepare_run(as_needed, executor, spec=model.spec, rule=rule), ours.seen), seen)
 
+    own_head = _head_to_keep(ours, theirs)
     try:
         sides = [(model, prepared_for(model)) for model in (ours.model, theirs.model)]
         if len({tuple(site.holdout.count for site in prepared.sites) for _, prepared in sides}) > 1:
             return _not_comparable("it cuts this data into other samples")
         both = seen if seen is None or ours.seen is None else np.union1d(seen, ours.seen)
-        paired = PairedComparison(sides[0], sides[1], both, scratch, threads, executor)
+        paired = PairedComparison(sides[0], sides[1], both, scratch, threads, executor, own_head)
         if (gain := paired.gain()) is None:
-            return _not_comparable(
-                "it has another objective, and too few unseen samples have labels to compare both by"
-            )
+            return _not_comparable("it has another objective, and too few samples have labels to compare both by")
         similarity = paired.label_free.cka()
     except InputError as error:
         return _not_comparable(f"this data cannot be read as it needs ({error})")
@@ -84,6 +94,10 @@ def compare_with_champion(
     won = gain_check(gain).result == "pass"
     verdict = "It beats the champion" if won else "It does not clearly beat the champion, which stays"
     reason = f"{verdict}. {gain.in_words()}."
+    if own_head:
+        reason += (
+            f" The champion was scored with its own head, from {theirs.labels:,} labels to this run's {ours.labels:,}."
+        )
     if not won and (news := _only_ours(ours, theirs)):
         reason += f" Only this version predicts {listed(news)}: `jepaflow promote` makes it the champion."
     return ChampionComparison(won=won, reason=reason, gain=gain, cka=similarity)
@@ -91,6 +105,14 @@ def compare_with_champion(
 
 def with_filters(signals: SignalsConfig, source: SignalsConfig) -> SignalsConfig:
     return signals.model_copy(update={key: getattr(source, key) for key in FILTER_KEYS})
+
+
+def _head_to_keep(ours: ComparedModel, theirs: ComparedModel) -> Head | None:
+    """The champion's own, if this run has fewer labels. It may have been fitted on them, which only favours it."""
+    if not (ours.heads and theirs.heads and ours.labels < MIN_SHARE_OF_LABELS * theirs.labels):
+        return None
+    mine, head = ours.heads[0], theirs.heads[0]
+    return head if (mine.target, bool(mine.classes)) == (head.target, bool(head.classes)) else None
 
 
 def _only_ours(ours: ComparedModel, theirs: ComparedModel) -> list[str]:

@@ -1,0 +1,400 @@
+"""Fitting heads from the sites' sums, and cross-validating them by group. Local and remote runs share all of it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from jepaflow.configs.federation import at_least
+from jepaflow.models.statistics.moments import Moments
+from jepaflow.tasks.data.prepared import PreparedData, Target
+from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.evaluation.head import Head, HeadFitter, HeadSums
+from jepaflow.tasks.evaluation.head_sums import (
+    FOLDS,
+    HEAD,
+    HELD_OUT,
+    OLD_SHARPNESS,
+    OUTPUTS,
+    SHARPNESS,
+    Features,
+    FoldSums,
+    Labelled,
+    Part,
+)
+from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, ClassScores, Gain
+from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest, Sums
+from jepaflow.tasks.federation.update import Tensors
+from jepaflow.tasks.run.executor import Executor, TooFewAnswers, ask_each
+from jepaflow.tasks.run.summary import METRIC_NAMES
+from jepaflow.tasks.sharding.store import Store
+from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
+
+CLASS_MEANS = "class_means"
+# Stands for no fold: the head that leaves it out is fitted on all.
+NO_FOLD = FOLDS + 1
+# Heads are refined up to this many classes, given this many labels a class. With fewer labels it gains nothing.
+MAX_REFINED_CLASSES = 30
+MIN_REFINED_LABELS = 30
+# Release 0.1.0's sites only sharpen scores, so they are sent this much flatter.
+OLD_FLATTENING = 0.03
+
+
+@dataclass(frozen=True)
+class Validated:
+    """A model's head for one target, and its scores by `metric`.
+
+    `by_class` has each class's recall (for a number, the error), and `class_means` scores the nearest class mean by
+    `metric`. `labels` counts, by class, what `head` was fitted on. `alternatives` are the other feature sets' scores.
+    """
+
+    target: Target
+    metric: str
+    head: Head
+    labels: np.ndarray
+    scores: ClassScores
+    by_class: ClassScores
+    class_means: ClassScores | None = None
+    fold_heads: Mapping[int, Head] = field(default_factory=dict)
+    alternatives: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def protocol(self) -> str:
+        return "cross-validated" if self.fold_heads else "held out"
+
+    def gain_over(self, theirs: "Validated") -> Gain:
+        return self.scores.gain_over(theirs.scores, self._title)
+
+    def class_means_gain_over(self, theirs: "Validated") -> Gain | None:
+        if not (self.class_means and theirs.class_means):
+            return None
+        return self.class_means.gain_over(theirs.class_means, f"{self._title}, from the nearest class mean")
+
+    def recalls(self) -> dict[str, tuple[float, int]]:
+        """By class: its recall, and how many samples that is of."""
+        by_class = self.by_class.by_class() if self.target.classes and self.fold_heads else {}
+        return {self.target.classes[place]: each for place, each in by_class.items()}
+
+    @property
+    def _title(self) -> str:
+        return f"{METRIC_NAMES.get(self.metric, self.metric)} on {self.target.name}"
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """Samples that the coordinator can read. They act as one site, which withholds nothing."""
+
+    labelled: Labelled
+    features: Features
+
+    def counts(self) -> Iterable[Tensors]:
+        return [self.labelled.counts()]
+
+    def sums(self, class_weights: Tensors) -> Iterable[FoldSums]:
+        return self.labelled.sums(self.features, class_weights)
+
+    def scores(self, heads: Tensors) -> Iterable[Tensors]:
+        return [self.labelled.scores(self.features, heads)]
+
+
+@dataclass(frozen=True)
+class AtSites:
+    """Samples that stay where they are. Every site of `requests` must answer."""
+
+    requests: Mapping[str, EvaluationRequest]
+    executor: Executor
+    store: Store
+
+    def counts(self) -> Iterable[Tensors]:
+        return self.ask("count_labels")
+
+    def sums(self, class_weights: Tensors) -> Iterable[FoldSums]:
+        pooled: dict[tuple[str, int], dict[int, HeadSums]] = defaultdict(dict)
+        for tensors in self.ask("sum_for_heads", class_weights):
+            for part in Part.all_in(tensors):
+                folds, sums = pooled[part.features, part.place], HeadSums(**strip_prefix(tensors, str(part)))
+                fold = int(part.use)
+                folds[fold] = HeadSums.pooled([folds[fold], sums]) if fold in folds else sums
+        among = len({name for name, _ in pooled})
+        return [FoldSums(*key, folds, among) for key, folds in pooled.items()]
+
+    def scores(self, heads: Tensors) -> Iterable[Tensors]:
+        return self.ask("score_heads", heads)
+
+    def ask(self, job: str, readouts: Tensors | None = None) -> Iterator[Tensors]:
+        ref = self.store.put(readouts, SCRATCH_LAYOUT) if readouts else None
+        requests = {site: request.model_copy(update={"readouts": ref}) for site, request in self.requests.items()}
+        return (self.store.get(reply.ref).tensors for reply in ask_each(self.executor, job, requests, Sums))
+
+
+def cross_validate(
+    sites: InMemory | AtSites, targets: Sequence[Target], *, baseline: bool = False, given: Head | None = None
+) -> dict[str, Validated]:
+    """By name, for each target that has enough labels. Each fold is scored by a head fitted on the others.
+
+    So is the choice among feature sets made, except that a `baseline` gets its best in hindsight. A head that is
+    `given` is scored as it is, on its own target only.
+    """
+    replies = list(sites.counts())
+    counts = {place: np.sum([reply[str(place)].numpy() for reply in replies], 0) for place in range(len(targets))}
+    counts = {place: each for place, each in counts.items() if _can_be_validated(targets[place], each)}
+    heads: dict[Part, dict[int, Head]] = {}
+    whole: dict[Part, Head] = {}
+    if given:
+        for place in (place for place in counts if targets[place].name == given.target):
+            whole[part := Part(given.features, place, HEAD)] = given.for_classes(targets[place].classes)
+            heads[part] = dict.fromkeys(range(FOLDS + 1), whole[part])
+    elif counts:
+        weights = {str(place): _class_weights(targets[place], each) for place, each in counts.items()}
+        for name, place, folds, among in sites.sums(weights):
+            fitter, part = HeadFitter(targets[place], folds, name), Part(name, place, HEAD)
+            whole[part], choosing = fitter.head(), among > 1 and not baseline
+            heads |= {part._replace(use=use): each for use, each in _fold_heads(fitter, whole[part], choosing)}
+        for part, refined in _refined(sites, {part: heads[part] | {NO_FOLD: whole[part]} for part in whole}, counts):
+            whole[part], heads[part] = refined.pop(NO_FOLD), refined
+    if not heads:
+        return {}
+    by_class, scores, sharpness = _scored(sites, targets, heads, counts)
+
+    def validated(place: int) -> Validated:
+        sets = [part for part in whole if part.place == place]
+        sign = 1 if targets[place].classes else -1
+
+        def best(use: str, otherwise: Part = sets[0]) -> Part:
+            means = {part: scores[used].mean for part in sets if (used := part._replace(use=use)) in scores}
+            return max(means, key=lambda part: sign * means[part], default=otherwise)
+
+        winner = best(HEAD)
+        chosen = {fold: winner if baseline else best(f"without_{fold}") for fold in heads[winner]}
+
+        def in_folds(table: Mapping[Part, ClassScores], use: str) -> ClassScores:
+            parts = {fold: table[(best(use) if baseline else part)._replace(use=use)] for fold, part in chosen.items()}
+            return ClassScores.joined([each[each.folds == fold] for fold, each in parts.items()])
+
+        return Validated(
+            target=targets[place],
+            metric={0: "mae", 2: "auroc"}.get(len(targets[place].classes), "balanced_accuracy"),
+            head=whole[winner].served(sharpness[winner]),
+            labels=counts[place].sum(0),
+            scores=in_folds(scores, HEAD),
+            by_class=in_folds(by_class, HEAD),
+            class_means=in_folds(scores, CLASS_MEANS) if winner._replace(use=CLASS_MEANS) in scores else None,
+            fold_heads={fold: heads[part][fold] for fold, part in chosen.items()},
+            alternatives={part.features: scores[part].mean for part in sets if part != winner},
+        )
+
+    return {targets[place].name: validated(place) for place in counts if any(part.place == place for part in whole)}
+
+
+def _can_be_validated(target: Target, counts: np.ndarray) -> bool:
+    """Some samples, of two classes, must have others of their class in another fold. `counts` is [folds, classes]."""
+    in_several_folds = np.count_nonzero(counts, axis=0) > 1
+    return in_several_folds.sum() >= (2 if target.classes else 1)
+
+
+def _class_weights(target: Target, counts: np.ndarray) -> torch.Tensor:
+    """Every class weighs the same in all, however few its labels."""
+    return torch.from_numpy(counts.sum() / np.maximum(counts.sum(0), 1)[: len(target.classes)])
+
+
+def _fold_heads(fitter: HeadFitter, whole: Head, choosing: bool) -> Iterator[tuple[str, dict[int, Head]]]:
+    """By use, the head that scores each fold. The `without_N` heads tell which feature set to use for fold N."""
+    folds = range(FOLDS + 1)
+    yield HEAD, {fold: fitter.head({fold}) if fold in fitter.folds else whole for fold in folds}
+    if whole.classes:
+        yield CLASS_MEANS, {fold: fitter.head({fold}, math.inf) for fold in folds}
+    for outer in folds if choosing else ():
+        if len(inner := set(fitter.folds) - {outer}) > 1:
+            penalty = fitter.penalty({outer})
+            yield f"without_{outer}", {fold: fitter.head({outer, fold}, penalty) for fold in sorted(inner)}
+
+
+def _refined(
+    sites: InMemory | AtSites, heads: Mapping[Part, Mapping[int, Head]], counts: Mapping[int, np.ndarray]
+) -> Iterator[tuple[Part, dict[int, Head]]]:
+    asked = {
+        part._replace(use=OUTPUTS): each
+        for part, each in heads.items()
+        if 2 < len(each[NO_FOLD].classes) <= min(MAX_REFINED_CLASSES, counts[part.place].sum() / MIN_REFINED_LABELS)
+    }
+    tensors = add_prefixes(**{str(part): _as_tensors(each) for part, each in asked.items()})
+    replies = list(sites.scores(tensors)) if asked else []
+    for part, each in asked.items():
+        moments = zip(each.items(), _total(replies, part, "sums"), strict=True)
+        yield part._replace(use=HEAD), {fold: head.refined(own) for (fold, head), own in moments}
+
+
+def _scored(
+    sites: InMemory | AtSites,
+    targets: Sequence[Target],
+    heads: Mapping[Part, Mapping[int, Head]],
+    counts: Mapping[int, np.ndarray],
+) -> tuple[dict[Part, ClassScores], dict[Part, ClassScores], dict[Part, float]]:
+    """The recalls or errors, the scores that decide, and the sharpness at which the log loss is least."""
+
+    def merged(replies: Sequence[Tensors], part: Part) -> ClassScores:
+        share = bool(targets[part.place].classes)
+        return ClassScores.joined(
+            [ClassScores(*columns, share) for columns in _sent(replies, part, ClassScores.COLUMNS)]
+        )
+
+    def with_known(part: Part) -> Tensors:
+        elsewhere = counts[part.place].sum(0) > counts[part.place]
+        return _as_tensors(heads[part]) | {"known": torch.from_numpy(elsewhere[list(heads[part])])}
+
+    asked = {str(part): with_known(part) for part in heads}
+    replies = list(sites.scores(add_prefixes(**asked)))
+    by_class = {part: merged(replies, part) for part in heads}
+    sharpness = {part: 1.0 for part in heads if part.use == HEAD}
+    for part in (part for part in sharpness if targets[part.place].classes):
+        sizes = np.bincount(by_class[part].classes, by_class[part].counts, len(targets[part.place].classes))
+        # A class that some fold's head did not know has no finite loss at any sharpness.
+        usable = np.count_nonzero(counts[part.place], axis=0) > 1
+        sharpness[part] = float(
+            SHARPNESS[(_total(replies, part, "log_loss") / np.maximum(sizes, 1))[:, usable].sum(1).argmin()]
+        )
+
+    binary = {part: _total(replies, part, "histograms") for part in heads if len(targets[part.place].classes) == 2}
+    placed = {str(part): asked[str(part)] | {"placements": _placements(each)} for part, each in binary.items()}
+    again = list(sites.scores(add_prefixes(**placed))) if placed else []
+    return by_class, by_class | {part: _auroc(merged(again, part)) for part in binary}, sharpness
+
+
+def _sent(replies: Sequence[Tensors], part: Part, names: Sequence[str]) -> list[list[np.ndarray]]:
+    return [[reply[f"{part}.{name}"].numpy() for name in names] for reply in replies if f"{part}.sums" in reply]
+
+
+def _total(replies: Sequence[Tensors], part: Part, name: str) -> np.ndarray:
+    return np.sum([array for (array,) in _sent(replies, part, [name])], 0)
+
+
+def _as_tensors(heads: Mapping[int, Head]) -> Tensors:
+    return {
+        "folds": torch.tensor(list(heads)),
+        "weight": torch.from_numpy(np.stack([head.weight for head in heads.values()], dtype=np.float32)),
+        "bias": torch.from_numpy(np.stack([head.bias for head in heads.values()], dtype=np.float32)),
+    }
+
+
+def _placements(histograms: np.ndarray) -> torch.Tensor:
+    """By class and bin: the share of the other class that a score is on the right side of. Ties count half."""
+    below = (histograms.cumsum(1) - histograms / 2) / np.maximum(histograms.sum(1, keepdims=True), 1)
+    return torch.from_numpy(np.stack([1 - below[1], below[0]]))
+
+
+def _auroc(placements: ClassScores) -> ClassScores:
+    """Each class's mean placement is the AUROC, and its variance is the sum of both classes' (DeLong et al., 1988)."""
+    return replace(placements, sums=2 * placements.sums - placements.mean * placements.counts)
+
+
+Side = tuple[Candidate, PreparedData]
+
+
+def validate_at_sites(
+    sides: Sequence[Side],
+    targets: Sequence[Target],
+    scratch: str,
+    threads: int,
+    executor: Executor,
+    given: Head | None = None,
+) -> list[dict[str, Validated]]:
+    """Each model's results. Only the sites that answer for every model count, so that none has more to go by.
+
+    The first model's config rules, and the last is scored with the head that is `given`.
+    """
+    config, store = sides[0][0].config, Store(scratch)
+    requests = [_requests(*side, targets, config.verification.max_samples, threads, scratch) for side in sides]
+    sites, failures, old = set.intersection(*map(set, requests)), {}, False
+    quorum = at_least(config.federation.quorum, len(sites))
+    while sites and targets:
+        asked = [AtSites({site: each[site] for site in sorted(sites)}, executor, store) for each in requests]
+        try:
+            found = [
+                _by_old_jobs(at, targets, head)
+                if old
+                else cross_validate(at, targets, baseline=model.weights is None, given=head)
+                for at, (model, _), head in zip(asked, sides, [None] * (len(sides) - 1) + [given], strict=True)
+            ]
+        except TooFewAnswers as error:
+            if not old and any(_is_older(why.reason, why.evidence) for why in error.failures.values()):
+                old = True
+                continue
+            sites, failures = sites - error.failures.keys(), failures | dict(error.failures)
+            if len(sites) < quorum:
+                raise TooFewAnswers("measure the heads", failures) from None
+            continue
+        if old or found[0]:
+            return found
+        old = True  # every class is in one fold, as the sites withhold small cells; the hold-out may still do
+    return [{} for _ in sides]
+
+
+def _is_older(reason: str, evidence: str) -> bool:
+    return reason == "refused" and "cannot be read" in evidence
+
+
+def _requests(
+    candidate: Candidate, data: PreparedData, targets: Sequence[Target], samples: int, threads: int, scratch: str
+) -> dict[str, EvaluationRequest]:
+    total = sum(site.labelled.count for site in data.sites)
+    return {
+        site.name: EvaluationRequest(
+            candidate=candidate,
+            site=site,
+            samples=math.ceil(samples * site.labelled.count / total),
+            targets=tuple(targets),
+            threads=threads,
+            scratch=scratch,
+        )
+        for site in data.sites
+        if site.labelled.count >= site.fewest
+    }
+
+
+def _by_old_jobs(sites: AtSites, targets: Sequence[Target], given: Head | None) -> dict[str, Validated]:
+    """Release 0.1.0's jobs know no folds and no classes: they give plain accuracy, on the hold-out."""
+    pooled: dict[str, Moments] = {}
+    for tensors in sites.ask("probe"):
+        for part in {name.partition(".")[0] for name in tensors}:
+            moments = Moments.from_tensors(tensors, part)
+            pooled[part] = pooled[part] + moments if part in pooled else moments
+    heads: dict[str, tuple[Target, Head, np.ndarray]] = {}
+    for part, moments in sorted(pooled.items()):
+        target = targets[int(part.partition("/")[2])]
+        if moments.is_finite() and moments.count > 1:
+            sums = _head_sums(moments, len(target.classes) or 1)
+            head = given if given and given.target == target.name else HeadFitter(target, {0: sums}).head()
+            labels = sums.totals.round().long().numpy() if target.classes else np.array([moments.count])
+            heads[part] = target, head.for_classes(target.classes), labels
+    flattening = {part: OLD_FLATTENING if target.classes else 1.0 for part, (target, *_) in heads.items()}
+    readouts = {
+        f"{part}.{name}": torch.from_numpy(flattening[part] * getattr(head, name)).contiguous()
+        for part, (_, head, _) in heads.items()
+        for name in ("weight", "bias")
+    }
+    replies = list(sites.ask("score", readouts)) if readouts else []
+    forms: dict[Target, list[Validated]] = defaultdict(list)
+    for part, (target, head, labels) in heads.items():
+        sent = [own for reply in replies if (own := strip_prefix(reply, part))]
+        if sum(own["counts"].sum() for own in sent) < MIN_SAMPLES or (target.classes and np.count_nonzero(labels) < 2):
+            continue
+        groups, totals, counts = (np.concatenate([own[key] for own in sent]) for key in ("groups", "sums", "counts"))
+        scores = ClassScores(np.full_like(groups, HELD_OUT), groups, 0 * groups, totals, counts, bool(target.classes))
+        if target.classes:
+            head = head.served(OLD_FLATTENING * OLD_SHARPNESS[np.sum([own["log_loss"] for own in sent], 0).argmin()])
+        forms[target].append(Validated(target, "accuracy" if target.classes else "mae", head, labels, scores, scores))
+    return {
+        target.name: (max if target.classes else min)(forms[target], key=lambda form: form.scores.mean)
+        for target in targets
+        if target in forms
+    }
+
+
+def _head_sums(joint: Moments, columns: int) -> HeadSums:
+    """From the moments of rows [features, label columns]."""
+    count, (x, y) = torch.tensor(joint.count), (slice(-columns), slice(-columns, None))
+    scatter = joint.scatter.float()
+    return HeadSums(count, count.double(), joint.mean[x], scatter[x, x], count * joint.mean[y], scatter[y, x])
