@@ -82,6 +82,17 @@ def test_mlflow_has_one_run_with_params_curves_and_artifacts(first):
     assert client.get_model_version(first.name, "1").tags["journal_head"] == first.journal_head
 
 
+def test_the_served_head_and_its_baselines_are_in_the_summary_mlflow_and_the_report(first):
+    (head,), metrics = first.heads, mlflow_client().get_run(first.run_id).data.metrics
+    assert (head["metric"], head["n"]) == ("balanced_accuracy", len(DIGITS))
+    assert head["value"] == pytest.approx(np.mean(list(head["by_class"].values())))
+    assert metrics["head/label/balanced_accuracy"] == head["value"]
+    assert metrics["head/label/recall/8"] == head["by_class"]["8"]
+    assert [each["name"] for each in first.baselines] == ["untrained encoder", "raw input"]
+    assert metrics["baseline/raw_input"] == first.baselines[1]["value"]
+    assert "Recall by class" in Path(first.report).read_text()
+
+
 def test_the_report_is_one_page_and_keeps_names_as_text(first):
     page = Path(first.report).read_text()
     assert page.index("promoted") < page.index("Curves by site") < page.index("Spectrum") < page.index("Nearest")
@@ -136,7 +147,7 @@ def test_a_model_that_is_not_there_is_bad_input(first, uri):
 
 def test_runs_lists_the_verdict(first, command):
     listed = {run["run_id"]: run for run in command("runs")[1]["runs"]}[first.run_id]
-    assert (listed["status"], listed["headline"]["ours"]) == ("promoted", first.probes[0]["trained"])
+    assert (listed["status"], listed["headline"]) == ("promoted", first.verification["gain"])
 
 
 def test_the_same_config_gives_the_same_weights_in_any_order_and_a_tie_keeps_the_champion(first):

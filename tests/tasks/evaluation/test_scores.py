@@ -77,14 +77,14 @@ def protocol(labelled):
 
 def test_scarce_labels_are_cross_validated_by_group_and_all_scored():
     assert protocol(2000).name == "held out"
-    assert protocol(20) is None
+    assert protocol(29) is None and protocol(30)
     scarce = protocol(200)
     assert scarce.name == "cross-validated"
     assert sorted(np.concatenate([new for _, new in scarce.splits])) == list(range(200))
     assert not any(set(scarce.groups[known]) & set(scarce.groups[new]) for known, new in scarce.splits)
 
 
-@pytest.mark.parametrize("kind", ["few_label", "linear", "knn"])
+@pytest.mark.parametrize("kind", ["few_label", "knn"])
 def test_a_probe_reads_what_is_there_and_nothing_from_noise(kind):
     scarce, noise = protocol(200), np.random.default_rng(0).normal(size=(2000, 5))
     assert scarce.scores(noise + 3 * (np.arange(2000) % 2)[:, None], kind).mean > 0.95

@@ -1,6 +1,7 @@
 """Whole runs in this process, stage by stage, against a real MLflow store."""
 
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,10 +63,12 @@ class Trained:
         measured = evaluate(self.candidate), evaluate(self.candidate.untrained())
         return {check.name: check for check in run_gate(self.folder, *measured, self.probing.gain, [], Here()).checks}
 
-    def register(self, *, promote=True, executor=None):
+    def register(self, *, promote=True, beaten=False, executor=None):
+        """Most models here have barely trained. Unless `beaten`, they are registered as if no baseline were better."""
+        probing = self.probing if beaten else replace(self.probing, beaten=None)
         config = load_config(self.run.config, {"registry.promote": promote})
         run = self.run.model_copy(update={"config": config})
-        return register(self.folder, run, self.last, executor or Here(), self.probing.heads)
+        return register(self.folder, run, self.last, executor or Here(), probing)
 
 
 @pytest.fixture(scope="session")

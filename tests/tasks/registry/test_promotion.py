@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from sklearn.metrics import balanced_accuracy_score
 
+import jepaflow
 from jepaflow.cli.champion import promote, rollback
 from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.data.cache.selections import Samples
-from jepaflow.tasks.evaluation.agreement import AGREEMENT
 from jepaflow.tasks.registry.champion import champion_version, moves
 from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.registry.versions import load_model
@@ -53,19 +54,24 @@ def test_a_run_that_beats_its_start_passes_and_takes_the_alias(month):
     assert {check.result for check in month.second.checks().values()} == {"pass"}
     comparison = month.second.registration.comparison
     assert (comparison.won, comparison.against) == (True, "models:/growing/1")
-    assert comparison.gain.metric.startswith("accuracy")
+    assert comparison.gain.metric.startswith("balanced accuracy")
 
 
 def test_a_larger_hold_out_does_not_take_in_what_the_champion_trained_on(month, lab):
     first, second = month.first, month.second
     assert not ids(second, "holdout") & ids(first, "train")
-    assert len(ids(first, "holdout")) < second.registration.comparison.gain.samples == len(ids(second, "holdout"))
+    assert len(ids(first, "holdout")) < len(ids(second, "holdout"))
     assert ids(first, "train") | ids(second, "train") <= set(load_model("models:/growing/2").seen.tolist())
 
     rival = lab.train("growing", {"data.holdout": 0.6})
     comparison = rival.register().comparison
     assert not comparison.won
-    assert comparison.gain.samples == len(ids(second, "holdout")) < len(ids(rival, "holdout")) / 2
+
+    without_labels = {"data.holdout": 0.6, "data.labels": "none"}
+    lab.train("unlabelled-growing", {"data.labels": "none", "data.holdout": 0.3}).register()
+    wider = lab.train("unlabelled-growing", without_labels)
+    assert wider.register().comparison.gain.samples == pytest.approx(0.3 * len(lab.labels), abs=50)
+    assert len(ids(wider, "holdout")) > 0.5 * len(lab.labels)
 
 
 def test_beating_the_untrained_twin_is_not_enough_and_a_tie_keeps_the_champion(month, lab):
@@ -76,19 +82,42 @@ def test_beating_the_untrained_twin_is_not_enough_and_a_tie_keeps_the_champion(m
     assert (idle.register().promoted, champion_version("growing")) == (False, 2)
 
 
-@pytest.mark.parametrize(("count", "metric"), [(80, AGREEMENT), (400, "accuracy")])
-def test_cross_validated_labels_score_the_champion_only_where_it_did_not_train(month, lab, tmp_path, count, metric):
+def labels_of_the_first(count, lab, folder, column="digit"):
     source = lab.config("growing").data.source.rpartition("/")[2]
     rows = [f"{source}[{row}],{label}" for row, label in enumerate(lab.labels[:count])]
-    (tmp_path / "labels.csv").write_text("\n".join(["file,digit", *rows]))
-    scarce = lab.train("growing", {"model.init": "champion", "data.labels": tmp_path / "labels.csv"} | STANDING_STILL)
+    (folder / "labels.csv").write_text("\n".join([f"file,{column}", *rows]))
+    return {"data.labels": folder / "labels.csv"}
+
+
+@pytest.mark.parametrize("count", [30, 120])
+def test_from_30_labels_on_all_of_them_decide_the_champion(month, lab, tmp_path, count):
+    changes = {"model.init": "champion"} | labels_of_the_first(count, lab, tmp_path)
+    scarce = lab.train("growing", changes | STANDING_STILL)
     assert (scarce.probing.probes[0].protocol, scarce.probing.probes[0].n) == ("cross-validated", count)
     comparison = scarce.register().comparison
-    gain = comparison.gain
     assert "Only this version predicts the label 'digit'" in comparison.reason
-    assert gain.metric.startswith(metric)
-    unseen = ids(scarce, "holdout") if metric == AGREEMENT else ids(scarce, "holdout") & ids(scarce, "labelled")
-    assert gain.samples == len(unseen)
+    assert (comparison.gain.metric, comparison.gain.samples) == ("balanced accuracy on digit", count)
+
+
+def test_a_better_encoder_with_far_fewer_labels_must_beat_the_head_that_the_champion_serves(month, lab, tmp_path):
+    lab.train("served", {"model.init": "models:/growing/1"} | STANDING_STILL).register()
+    changes = {"model.init": "models:/growing/2"} | labels_of_the_first(60, lab, tmp_path, "label")
+    comparison = lab.train("served", changes | STANDING_STILL).register().comparison
+    assert not comparison.won and "with its own head" in comparison.reason
+    served = jepaflow.load("models:/served/1").predict(lab.images[:60])["label"].astype(int)
+    assert comparison.gain.theirs == pytest.approx(balanced_accuracy_score(lab.labels[:60], served))
+
+
+def test_a_model_that_loses_to_raw_pixels_is_registered_and_keeps_off_the_alias(lab):
+    registration = lab.train("narrow", {"model.width": 8, "model.pooling": "mean", "train.steps": 30}).register(
+        beaten=True
+    )
+    assert (registration.model_uri, registration.promoted, champion_version("narrow")) == (
+        "models:/narrow/1",
+        False,
+        None,
+    )
+    assert "is better" in registration.comparison.reason
 
 
 def test_a_model_without_a_head_never_replaces_a_classifier(month, lab):

@@ -6,15 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from sklearn.linear_model import Ridge
 
+from jepaflow.configs.evaluation import VerificationConfig
 from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.audit.audit import audit
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
+from jepaflow.tasks.evaluation.head_sums import Labelled, feature_sets
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.ridge_probes import ridge_probes
+from jepaflow.tasks.evaluation.probes import declared_first, probe_at_sites
 from jepaflow.tasks.evaluation.site import Sums
 from jepaflow.tasks.federation.attempts import site_request
 from jepaflow.tasks.federation.findings import run_findings
@@ -92,32 +94,61 @@ def test_sums_give_the_local_measures_and_single_nobody_out(local, served):
     assert not set(here.retrieval.groups) & set(there.retrieval.groups)
 
 
-def test_the_probe_from_moments_is_a_ridge_regression_on_the_pooled_samples(local, served):
-    folder, run, executor = served
-    probing = ridge_probes(last_model(folder, run), run.data, str(folder.scratch), 1, executor)
-    (probe,), (head,) = probing.probes, probing.heads
-
-    data = local[1].data
-    pool = Pool.of([Samples(site.labelled) for site in data.sites])
-    labels = pool.column(lambda samples: samples.labels(head.target))
-    common, held_out = labels < 4, pool.column(lambda samples: samples.held_out)
-    features = pool.embed(last_model(*local[:2]).load().embedder())
-    scored, fitted = common & held_out, common & ~held_out
-    assert probe.n == scored.sum()
-    assert probe.trained == pytest.approx((head.scores(features[scored]).argmax(1) == labels[scored]).mean())
-    scaled = (features - features[fitted].mean(0)) / (features[fitted].std(0) + 1e-9)
-    one_hot = np.eye(4)[labels[fitted].astype(int)]
-    guesses = (Ridge(alpha).fit(scaled[fitted], one_hot).predict(scaled[scored]) for alpha in (0.1, 1, 10, 100))
-    assert probe.trained == pytest.approx(max((each.argmax(1) == labels[scored]).mean() for each in guesses), abs=0.04)
+@pytest.fixture(scope="module")
+def fitted_here(local):
+    """The local run's head, on the labels that the remote sites name."""
+    folder, run, _ = local
+    pool = Pool.of([Samples(site.labelled) for site in run.data.sites])
+    pool = pool.take(np.flatnonzero(pool.labels(run.data.targets)[0] < 4))
+    target = run.data.targets[0].model_copy(update={"classes": run.data.targets[0].classes[:4]})
+    labels, held_out = pool.labels([target]), pool.column(lambda samples: samples.held_out)
+    labelled = Labelled([target], labels, pool.column(lambda samples: samples.groups), held_out, ~held_out[None])
+    features = feature_sets(last_model(folder, run), run.data.sites, pool, lambda: None)
+    (found,) = cross_validate(InMemory(labelled, features), [target]).values()
+    return found, features["embedding"][held_out], labels[0, held_out]
 
 
-def test_a_champion_with_a_smaller_hold_out_is_met_on_that_one(served):
+def test_remote_sites_give_the_head_and_the_score_of_local_ones(fitted_here, served):
+    (here, features, _), (folder, run, executor) = fitted_here, served
+    probing = probe_at_sites(last_model(folder, run), run.data, str(folder.scratch), 1, executor)
+    (head,), (score,) = probing.heads, probing.head_scores
+    assert (score.metric, score.n, score.labels) == ("balanced_accuracy", here.scores.samples, here.labels.sum())
+    # A site joins the folds in which a class has few samples, so its folds are not quite the local ones.
+    assert score.value == pytest.approx(here.scores.mean, abs=0.015)
+    assert (head.predictions(features) == here.head.predictions(features)).mean() > 0.98
+    assert [probe.kind for probe in probing.probes] == ["ridge"] and len(score.by_class) == 4
+
+
+def test_with_a_site_of_the_first_release_its_jobs_fit_the_head_and_a_finding_says_so(fitted_here, served):
+    (_, features, labels), (folder, run, executor) = fitted_here, served
+
+    class WithAnOldSite:
+        def call(self, job, request, reply, deadline, site=""):
+            if site == "south" and job not in ("probe", "score"):
+                raise SiteFailure("refused", "the order cannot be read (work). Is jepaflow the same here?")
+            return executor.call(job, request, reply, deadline, site)
+
+    probing = probe_at_sites(last_model(folder, run), run.data, str(folder.scratch), 1, WithAnOldSite())
+    (head,), (score,) = probing.heads, probing.head_scores
+    assert (score.metric, score.protocol, score.n) == ("accuracy", "held out", len(labels))
+    assert score.value == pytest.approx((head.predictions(features) == labels).mean()) and score.value > 0.9
+    assert probing.findings[-1].cause == "not_cross_validated"
+
+
+def test_a_declared_target_with_too_few_labels_is_refused_as_in_a_local_run(remote):
+    data = remote[1].data
+    rare = data.targets[0].model_copy(update={"name": "rare", "labelled": 20})
+    with pytest.raises(InputError, match="'rare' cannot be probed"):
+        declared_first(data.model_copy(update={"targets": (*data.targets, rare)}), VerificationConfig(target="rare"))
+
+
+def test_a_champion_with_another_hold_out_is_compared_on_all_the_labels(served):
     folder, run, executor = served
     model, rule = last_model(folder, run), run.data.holdout_rule
-    ours, theirs = (ComparedModel(model, each, None, {}) for each in (rule, rule.model_copy(update={"share": 0.2})))
+    ours, theirs = (ComparedModel(model, each, None) for each in (rule, rule.model_copy(update={"share": 0.2})))
     result = compare_with_champion(ours, theirs, run.data, str(folder.scratch), 1, executor)
-    assert (result.won, result.gain.gain, "ridge" in result.gain.metric) == (False, 0, True)
-    assert result.gain.samples == pytest.approx(0.2 * 600, abs=25)
+    assert (result.won, result.gain.gain, "balanced accuracy" in result.gain.metric) == (False, 0, True)
+    assert 0.8 * 600 < result.gain.samples <= 600
     assert result.cka == pytest.approx(1)
 
 

@@ -89,7 +89,7 @@ class TestWithLabelsAndWithout:
     def test_an_encoder_that_learned_passes(self, judge, labels):
         verification = judge("healthy", labels)
         assert verification.passed, verification.checks
-        assert verification.gain.metric.startswith("accuracy" if labels else "neighbour agreement")
+        assert verification.gain.metric.startswith("balanced accuracy" if labels else "neighbour agreement")
 
     def test_a_constant_encoder_aligns_perfectly_and_is_rejected(self, judge, labels):
         verification = judge("constant", labels)

@@ -1,4 +1,4 @@
-"""The quick read-outs against scikit-learn's, on real digits."""
+"""The probes against scikit-learn's, on real digits."""
 
 import numpy as np
 import pytest
@@ -6,19 +6,23 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
-from jepaflow.tasks.evaluation.head import NEIGHBOURS, Logistic, nearest, standardised
+from jepaflow.tasks.data.prepared import Target
+from jepaflow.tasks.evaluation.protocol import NEIGHBOURS, Protocol, nearest, standardised
 from jepaflow.tasks.evaluation.scores import Scores
 
 PIXELS, DIGITS = load_digits(return_X_y=True)
 FEATURES = standardised(PIXELS, np.arange(1200)).astype(np.float32)
 
 
-@pytest.mark.parametrize(("known", "classes"), [(50, 10), (50, 2), (500, 2), (1200, 10)])
-def test_logistic_regression_predicts_as_scikit_learns(known, classes):
-    x, y = FEATURES[:known], DIGITS[:known] % classes
-    weight, bias = Logistic(x, y).fit(0.1)
-    theirs = LogisticRegression(C=0.1, tol=1e-7, max_iter=1000).fit(x, y).predict(FEATURES[1200:])
-    assert ((FEATURES[1200:] @ weight.T + bias).argmax(1) == theirs).mean() >= 0.99
+@pytest.mark.parametrize("classes", [2, 10])
+def test_the_few_label_probe_is_scikit_learns_logistic_regression(classes):
+    labels, new = (DIGITS % classes).astype(float), np.arange(1200, 1797)
+    known = np.concatenate([np.flatnonzero(labels == each)[:5] for each in range(classes)])
+    target = Target(name="digit", kind="classification", classes=tuple("0123456789"[:classes]), labelled=1797)
+    ours = Protocol(target, "held out", labels, np.arange(1797), ((known, new),), 5).scores(PIXELS, "few_label")
+    scaled = standardised(PIXELS, known)
+    theirs = LogisticRegression(C=0.1).fit(scaled[known], labels[known]).score(scaled[new], labels[new])
+    assert ours.mean == pytest.approx(theirs, abs=0.005)
 
 
 @pytest.mark.parametrize("model", [KNeighborsClassifier, KNeighborsRegressor])
