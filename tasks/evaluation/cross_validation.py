@@ -140,7 +140,8 @@ def cross_validate(
     """
     replies = list(sites.counts())
     counts = {place: np.sum([reply[str(place)].numpy() for reply in replies], 0) for place in range(len(targets))}
-    counts = {place: each for place, each in counts.items() if _can_be_validated(targets[place], each)}
+    withheld = isinstance(sites, AtSites)
+    counts = {place: each for place, each in counts.items() if _can_be_validated(targets[place], each, withheld)}
     heads: dict[Part, dict[int, Head]] = {}
     whole: dict[Part, Head] = {}
     if given:
@@ -189,10 +190,10 @@ def cross_validate(
     return {targets[place].name: validated(place) for place in counts if any(part.place == place for part in whole)}
 
 
-def _can_be_validated(target: Target, counts: np.ndarray) -> bool:
-    """Some samples, of two classes, must have others of their class in another fold. `counts` is [folds, classes]."""
-    in_several_folds = np.count_nonzero(counts, axis=0) > 1
-    return in_several_folds.sum() >= (2 if target.classes else 1)
+def _can_be_validated(target: Target, counts: np.ndarray, withheld: bool) -> bool:
+    """`counts` is [folds, classes]. Sites that withhold small cells score no class that lies in a single fold."""
+    usable = np.count_nonzero(counts, axis=0) > withheld
+    return counts.any(1).sum() > 1 and usable.sum() >= (2 if target.classes else 1)
 
 
 def _class_weights(target: Target, counts: np.ndarray) -> torch.Tensor:

@@ -169,3 +169,9 @@ def test_labels_too_few_to_confirm_a_gain_leave_the_gate_to_the_label_free_check
     assert found.gain is None and found.heads and found.findings[-1].cause == "labels_inconclusive"
     assert conclusion(ours, untrained, untrained, labels, declared="label").gain.interval[0] < 0
     assert conclusion(ours, untrained, untrained, labels, declared="another").gain.samples == 0
+
+
+def test_a_yes_no_label_with_one_positive_still_gets_a_head_and_a_warning():
+    labels = (np.arange(60) == 0).astype(int)
+    found = conclusion(noise(60, 4), noise(60, 4, seed=1), noise(60, 4, seed=2), labels)
+    assert found.heads[0].classes == ("0", "1") and "class_never_found" in [each.cause for each in found.findings]
