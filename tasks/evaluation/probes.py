@@ -31,9 +31,9 @@ from jepaflow.tasks.evaluation.head_scores import (
     learning_gain,
     unmeasured,
 )
-from jepaflow.tasks.evaluation.head_sums import FOLDS, Features, Labelled, feature_sets, finite
+from jepaflow.tasks.evaluation.head_sums import FOLDS, HELD_OUT, Features, Labelled, feature_sets, finite
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.protocol import MIN_LABELS, Measured, Protocol, choose_protocol
+from jepaflow.tasks.evaluation.protocol import MIN_HELD_OUT, MIN_LABELS, Measured, Protocol, choose_protocol
 from jepaflow.tasks.evaluation.scores import Gain, Scores
 from jepaflow.tasks.evaluation.spectral.attributes import MAX_CLASSES
 from jepaflow.tasks.faults.finding import Finding
@@ -201,8 +201,13 @@ def probe_at_sites(candidate: Candidate, data: PreparedData, scratch: str, threa
     """The heads alone. The raw input is no baseline here: its sums would say too much of the samples."""
 
     def probed(heads: Mapping[str, Validated]) -> Probed:
-        probes = {name: {"ridge": Measured(each.by_class.unweighted())} for name, each in heads.items()}
-        return Probed(heads, probes, {name: each.protocol for name, each in heads.items()})
+        probes, protocols = {}, {}
+        for name, each in heads.items():
+            held_out = each.by_class[each.by_class.folds == HELD_OUT]
+            enough = held_out.samples >= MIN_HELD_OUT and held_out.by_class().keys() == each.by_class.by_class().keys()
+            probes[name] = {"ridge": Measured((held_out if enough else each.by_class).unweighted())}
+            protocols[name] = "held out" if enough else each.protocol
+        return Probed(heads, probes, protocols)
 
     sides = [(candidate, data), (candidate.untrained(), data)]
     ours, untrained = map(probed, validate_heads(sides, scratch, threads, executor))

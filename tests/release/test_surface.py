@@ -32,6 +32,7 @@ from jepaflow.models.encoders.registry import ENCODERS
 from jepaflow.models.objectives.registry import OBJECTIVES
 from jepaflow.tasks.cleanup.webhook import Notice
 from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.head_scores import BaselineScore, HeadScore
 from jepaflow.tasks.evaluation.probes import Probe
 from jepaflow.tasks.evaluation.scores import Gain
 from jepaflow.tasks.evaluation.spectral.measures import SpectralMeasures
@@ -64,6 +65,8 @@ RECORDS = {
     "checks": Check,
     "gain": Gain,
     "probes": Probe,
+    "heads": HeadScore,
+    "baselines": BaselineScore,
     "spectral": SpectralMeasures,
     "champion": ChampionComparison,
     "faults": Finding,
