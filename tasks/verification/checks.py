@@ -28,7 +28,7 @@ def gain_check(gain: Gain, name: str = "gain_over_untrained", baseline: str = "u
         result = "inconclusive"
         reason = (
             f"Too little held-out data to tell: {gain.samples} samples in {gain.groups} groups, where "
-            f"{MIN_SAMPLES} in {MIN_GROUPS} are needed. Add data, or raise data.holdout."
+            f"{MIN_SAMPLES} in {MIN_GROUPS} are needed. Add data or labels, or raise data.holdout."
         )
     elif not gain.gain > least:
         result, reason = "fail", f"No real gain. {found}"
@@ -40,6 +40,6 @@ def gain_check(gain: Gain, name: str = "gain_over_untrained", baseline: str = "u
         result = "inconclusive"
         reason = (
             f"Too little held-out data to tell. {found} A gain of this size takes about {needed} groups to show, and "
-            f"there are {gain.groups}. Add data, raise data.holdout, or train for longer."
+            f"there are {gain.groups}. Add data or labels, raise data.holdout, or train for longer."
         )
     return Check(name=name, result=result, value=gain.gain, threshold=least, reason=reason)
