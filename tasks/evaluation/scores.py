@@ -17,8 +17,10 @@ MAX_RESAMPLED = 1000
 MIN_SAMPLES = 30
 MIN_GROUPS = 4
 # Each fold's head is fitted on the other folds' samples, so their scores are not independent (Bates, Hastie and
-# Tibshirani, 2023). With a standard error this much larger, the intervals hold in benchmarks/gate_error_rates.py.
-FOLD_DEPENDENCE = 1.15
+# Tibshirani, 2023). For a head that is all noise, that about doubles the variance. The excess halves where the labels
+# times the squared lead over chance reach the second figure. Both were set by benchmarks/gate_error_rates.py.
+MAX_EXCESS_VARIANCE = 1.5
+HALVING_LABELS = 60
 # Each class gets one more sample, whose score lies this far from its mean, so that five right out of five leave doubt.
 # It gives about Agresti and Coull's variance. For that, a group counts as no more samples than the second figure.
 PRIOR_DEVIATION = 0.6
@@ -177,7 +179,7 @@ class ClassScores:
         return Scores.of(self.groups, self.sums, self.counts)
 
     def interval(self) -> tuple[float, float]:
-        mean, reach = self.mean, self._reach()
+        mean, reach = self.mean, self._reach(self.mean)
         return max(0.0, mean - reach), min(mean + reach, 1.0 if self.share else math.inf)
 
     def gain_over(self, theirs: "ClassScores", metric: str) -> Gain:
@@ -186,7 +188,7 @@ class ClassScores:
         # Their rows enter with no samples of their own, so each group's sum becomes a difference.
         difference = ClassScores.joined([ours, replace(theirs, sums=-theirs.sums, counts=0 * theirs.counts)])
         gain = (ours.mean - theirs.mean) * (1 if self.share else -1)
-        reach = difference[np.isin(difference.classes, ours.classes)]._reach()
+        reach = difference[np.isin(difference.classes, ours.classes)]._reach((ours.mean + theirs.mean) / 2)
         return Gain(
             metric=metric,
             higher_is_better=self.share,
@@ -198,7 +200,7 @@ class ClassScores:
             groups=len(np.unique(ours.groups)),
         )
 
-    def _reach(self) -> float:
+    def _reach(self, score: float) -> float:
         """t · the mean's standard error, linearised by group. A rare class lowers t's freedom, by Satterthwaite."""
         groups, group = np.unique(self.groups, return_inverse=True)
         if len(groups) < 2:
@@ -211,10 +213,14 @@ class ClassScores:
         freedom = np.maximum(members - 1, 1)
         residuals = sums - (np.bincount(place, sums) / sizes)[place] * counts
         influence = residuals * (np.sqrt(members / freedom) / sizes)[place]
-        prior = self.share * (PRIOR_DEVIATION / np.minimum(sizes, MAX_COUNTED_IN_GROUP * members)) ** 2
+        counted = np.minimum(sizes, MAX_COUNTED_IN_GROUP * members)
+        prior = self.share * (PRIOR_DEVIATION / counted) ** 2
         variance = np.square(np.bincount(group, influence)).sum() + prior.sum()
         if not variance:
             return 0.0
         parts = np.bincount(place, influence**2) + prior
         t = _student(min(len(groups) - 1, parts.sum() ** 2 / (parts**2 / freedom).sum()))
-        return t * FOLD_DEPENDENCE * math.sqrt(variance) / len(classes)
+        lead = max(0.0, (score * len(classes) - 1) / (len(classes) - 1)) if len(classes) > 1 else 1.0
+        labels = len(classes) / (1 / counted).mean()  # as many balanced labels would tell as much
+        excess = MAX_EXCESS_VARIANCE / (1 + labels * lead**2 / HALVING_LABELS)
+        return t * math.sqrt(variance * (1 + excess)) / len(classes)
