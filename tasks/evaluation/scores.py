@@ -20,7 +20,7 @@ MIN_GROUPS = 4
 # Tibshirani, 2023). For a head that is all noise, that about doubles the variance. The excess halves where the labels
 # times the squared lead over chance reach the second figure. Both were set by benchmarks/gate_error_rates.py.
 MAX_EXCESS_VARIANCE = 1.5
-HALVING_LABELS = 60
+HALVING_LABELS = 100
 # Each class gets one more sample, whose score lies this far from its mean, so that five right out of five leave doubt.
 # It gives about Agresti and Coull's variance. For that, a group counts as no more samples than the second figure.
 PRIOR_DEVIATION = 0.6
@@ -222,5 +222,5 @@ class ClassScores:
         t = _student(min(len(groups) - 1, parts.sum() ** 2 / (parts**2 / freedom).sum()))
         lead = max(0.0, (score * len(classes) - 1) / (len(classes) - 1)) if len(classes) > 1 else 1.0
         labels = len(classes) / (1 / counted).mean()  # as many balanced labels would tell as much
-        excess = MAX_EXCESS_VARIANCE / (1 + labels * lead**2 / HALVING_LABELS)
+        excess = MAX_EXCESS_VARIANCE / (1 + (labels * lead**2 / HALVING_LABELS) ** 2)
         return t * math.sqrt(variance * (1 + excess)) / len(classes)
