@@ -126,6 +126,8 @@ def verdict(summary: Summary) -> Group:
         parts.append(table(PROBE_COLUMNS, map(probe_row, summary.probes)))
     elif summary.passed:
         parts.append(Text(summary.verification["checks"][-1]["reason"]))
+    if remark := summary.verification.get("remark"):
+        parts.append(Text(remark))
     places = {"Model": summary.model_uri, "Report": summary.report, "Run": summary.run_id}
     parts += [Text(f"{name:7}{printable(place)}") for name, place in places.items() if place]
     return Group(*parts)

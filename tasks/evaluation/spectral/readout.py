@@ -57,13 +57,6 @@ class Readout:
         ridge = self._best_ridge(columns)
         return [self._energy(part, ridge) for part in parts]
 
-    def fitted(self) -> tuple[Tensor, Tensor]:
-        """The weights [A, K] and the bias [A] that predict all attribute columns from the features as they are."""
-        gram, cross = self._standardised(self.whole.covariance())
-        gram.diagonal().add_(self._best_ridge(self.varying(range(cross.shape[1]))))
-        weights = (self.scale[:, None] * torch.linalg.solve(gram, cross)).T.contiguous()
-        return weights, self.whole.mean[self.features :] - weights @ self.whole.mean[: self.features]
-
     def _energy(self, columns: list[int], ridge: float) -> Energy:
         count, variance = self.whole.count, self._variance(columns)
         in_sample = min(1.0, float(self.coefficients[:, columns].square().sum()) / variance)

@@ -24,4 +24,4 @@ def test_on_1000_labels_a_model_that_is_five_points_better_wins(cell):
 
 
 def test_the_few_label_interval_counts_the_luck_of_the_draws(cell):
-    assert cell(2, True, 6000).few_label_coverage(12) >= 0.8
+    assert cell(2, True, 6000).few_label_coverage(10) >= 0.8

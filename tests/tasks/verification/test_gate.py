@@ -12,7 +12,7 @@ from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
-from jepaflow.tasks.evaluation.probes import run_probes
+from jepaflow.tasks.evaluation.probes import probe_baselines, run_probes
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, evaluate_site
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.training.batches import SampleOrder
@@ -65,13 +65,13 @@ def judge(tmp_path_factory):
         return merge_evaluation(candidate, data, sums, scratch)
 
     baseline = Candidate(config=config, spec=data.spec, device="cpu", store=scratch, weights=None)
-    untrained = evaluate(baseline)
+    untrained, baselines = evaluate(baseline), probe_baselines(baseline, data)
 
     @functools.cache
     def measured(recipe):
         weights = recipes[recipe]()
         candidate = baseline.model_copy(update={"weights": Store(scratch).put(weights, SCRATCH_LAYOUT)})
-        return candidate.load(), evaluate(candidate), run_probes(candidate, data).gain
+        return candidate.load(), evaluate(candidate), run_probes(candidate, data, baselines).gain
 
     def judged(recipe, labels):
         objective, evaluation, gain = measured(recipe)
