@@ -28,7 +28,7 @@ from jepaflow.tasks.evaluation.head_sums import (
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, ClassScores, Gain
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest, Sums
 from jepaflow.tasks.federation.update import Tensors
-from jepaflow.tasks.run.executor import Executor, TooFewAnswers, ask_each
+from jepaflow.tasks.run.executor import Executor, SiteFailure, TooFewAnswers, ask_each
 from jepaflow.tasks.run.summary import METRIC_NAMES
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
@@ -238,9 +238,10 @@ def _scored(
 
     def merged(replies: Sequence[Tensors], part: Part) -> ClassScores:
         share = bool(targets[part.place].classes)
-        return ClassScores.joined(
-            [ClassScores(*columns, share) for columns in _sent(replies, part, ClassScores.COLUMNS)]
+        folds, groups, classes, sums, sizes = map(
+            np.concatenate, zip(*_sent(replies, part, ClassScores.COLUMNS), strict=True)
         )
+        return ClassScores(folds, groups, classes, sums, sizes, share)
 
     def with_known(part: Part) -> Tensors:
         elsewhere = counts[part.place].sum(0) > counts[part.place]
@@ -308,7 +309,8 @@ def validate_at_sites(
     """
     config, store = sides[0][0].config, Store(scratch)
     requests = [_requests(*side, targets, config.verification.max_samples, threads, scratch) for side in sides]
-    sites, failures, old = set.intersection(*map(set, requests)), {}, False
+    sites, old = set.intersection(*map(set, requests)), False
+    failures: dict[str, SiteFailure] = {}
     quorum = at_least(config.federation.quorum, len(sites))
     while sites and targets:
         asked = [AtSites({site: each[site] for site in sorted(sites)}, executor, store) for each in requests]

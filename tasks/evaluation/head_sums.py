@@ -287,7 +287,8 @@ OLD_SHARPNESS = np.logspace(0, 2, 21)
 
 def probe_site(request: EvaluationRequest, heartbeat: Heartbeat) -> Sums:
     """Moments of [embedding, label columns] over the labelled samples that are not held out."""
-    (pool, labelled), sums = _labelled(request), {}
+    pool, labelled = _labelled(request)
+    sums: Tensors = {}
     for name, embeddings in _embedded(request, pool, heartbeat).items():
         for place, (target, values) in enumerate(zip(request.targets, labelled.labels, strict=True)):
             if (rows := np.isfinite(values) & ~labelled.held_out & (labelled.folds >= 0)).any():

@@ -76,11 +76,11 @@ def test_the_registered_head_is_the_probe_that_the_report_scored(classifier, lab
 
 
 def test_predict_writes_a_row_a_file_and_no_formula(classifier, lab, tmp_path):
-    for name, image in zip(("=1+1.png", 'a, "b".png', "é.png"), lab.images, strict=False):
+    for name, image in zip(("=1+1.png", 'a, "b".png', "é.png"), lab.images[[0, 1, 3]], strict=True):
         Image.fromarray(image).save(tmp_path / name)
     assert predict(IMAGES, str(tmp_path), out=tmp_path / "out.csv").data["samples"] == 3
     rows = read_csv(tmp_path / "out.csv")
-    assert [(row["name"], row["label"]) for row in rows] == [("'=1+1.png", "0"), ('a, "b".png', "1"), ("é.png", "2")]
+    assert [(row["name"], row["label"]) for row in rows] == [("'=1+1.png", "0"), ('a, "b".png', "1"), ("é.png", "3")]
     assert list(rows[0])[2:] == [f"p_{digit}" for digit in range(10)]
 
     (tmp_path / "z.png").write_text("not a picture")
