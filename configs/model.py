@@ -40,6 +40,10 @@ class ViewsConfig(Section):
     echo: float = Field(0.8, ge=0, lt=1, description="Signals: the loudest echo, which reshapes beats, not their rate.")
 
 
+# Objectives that need a frozen model, and so a download or an earlier run.
+ON_FROZEN = ("adapt", "distill")
+
+
 class ModelConfig(Section):
     objective: str = Field("lejepa", description="One from the algorithms page, or `module:attribute`.")
     encoder: str = Field("convnet", description="`convnet`, `resnet18`, `vit` or `module:attribute`.")
@@ -48,6 +52,10 @@ class ModelConfig(Section):
     )
     architecture: dict[str, Any] | None = Field(
         None, description="A Hugging Face network's description. `init: hf:ID` fills it in, and sets `encoder: hf`."
+    )
+    teacher: str | None = Field(None, min_length=1, description="What `distill` learns from: a model URI or `hf:ID`.")
+    frozen: str | None = Field(
+        None, pattern="^[0-9a-f]{64}$", description="The frozen backbone's or teacher's hash. A run fills it in."
     )
     width: int = Field(192, ge=8, description="The channels of the encoder's last layer (`resnet18` always has 512).")
     depth: PositiveInt = Field(4, description="The convnet's layers or the transformer's blocks.")

@@ -43,6 +43,7 @@ ANCHORS: dict[str, Anchor] = {
     **{f"{body}.{key}": anchor for body in ("data", "federation.sites.*") for key, anchor in _SOURCE.items()},
     **dict.fromkeys(OWN_CODE_KEYS, anchored),
     "model.init": _starting_point,
+    "model.teacher": _starting_point,
     "train.optimizer": _python_file,
     "workload.network": _python_file,
 }

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from jepaflow.configs.adapt import AdaptConfig
 from jepaflow.configs.data import DataConfig
 from jepaflow.configs.evaluation import SpectralConfig, VerificationConfig
 from jepaflow.configs.federation import FederationConfig, RunnerConfig
@@ -40,6 +41,7 @@ class Config(Section):
     data: DataConfig = DataConfig()
     views: ViewsConfig = ViewsConfig()
     model: ModelConfig = ModelConfig()
+    adapt: AdaptConfig = AdaptConfig()
     train: TrainConfig = TrainConfig()
     federation: FederationConfig = FederationConfig()
     sharding: ShardingConfig = ShardingConfig()

@@ -62,6 +62,7 @@ class SiteSettings(Section):
     data: SiteSource
     train: SiteTraining = SiteTraining()
     limits: Limits = Limits()
+    frozen_models: tuple[Annotated[str, Field(pattern="^[0-9a-f]{64}$")], ...] = ()
 
     @model_validator(mode="after")
     def _store_is_a_url(self) -> Self:

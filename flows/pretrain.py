@@ -11,7 +11,7 @@ from jepaflow.flows.runtime.endings import announce, run_name
 from jepaflow.flows.runtime.launch import requested_config
 from jepaflow.flows.runtime.supervision import LiveRun, supervise
 from jepaflow.tasks.cleanup.skipping import Inputs
-from jepaflow.tasks.evaluation.task import measure_baselines, probe
+from jepaflow.tasks.evaluation.task import cache_features, measure_baselines, probe
 from jepaflow.tasks.federation.task import fault_report, prepare, shard_weights
 from jepaflow.tasks.registry.task import find_init, open_run, register_model
 from jepaflow.tasks.report.results import Results
@@ -51,6 +51,8 @@ def prepare_run(config: Config, executor: Executor, if_changed: bool) -> RunFold
 
 def train_and_register(live: LiveRun) -> Results:
     folder, executor = live.folder, live.executor
+    if live.run.config.model.frozen:
+        cache_features(folder, executor)
     start = shard_weights(folder)
     baselines = measure_baselines.submit(folder, live.ended)  # they need no trained weights, so they start now
     first, last = train_rounds(live, start)

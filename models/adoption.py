@@ -18,8 +18,10 @@ def adopt(objective: Objective, weights: Weights) -> bool:
     """
     if bad := [name for name, tensor in weights.items() if not tensor.float().isfinite().all()]:
         raise ValueError(f"{bad[0]} holds NaN or Inf")
-    if not _misfits(weights, objective.state_dict()):
-        objective.load_state_dict(weights)
+    # Blocks that only now begin to train start unchanged.
+    unchanged = {name: tensor for name, tensor in objective.state_dict().items() if ".encoder.changes." in name}
+    if not _misfits(unchanged | dict(weights), objective.state_dict()):
+        objective.load_state_dict(unchanged | dict(weights))
         return True
     encoder = objective.embedder().encoder
     wanted = encoder.state_dict()

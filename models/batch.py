@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,5 +24,22 @@ class Batch:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def take(self, places: list[int]) -> "Batch":
+        return Batch(
+            {name: tensor[places] for name, tensor in self.tensors.items()}, self.ids[places], self.groups[places]
+        )
+
     def to(self, device: torch.device) -> "Batch":
         return replace(self, tensors={name: tensor.to(device) for name, tensor in self.tensors.items()})
+
+
+class SampleSource(Protocol):
+    @property
+    def ids(self) -> np.ndarray: ...
+
+    @property
+    def groups(self) -> np.ndarray: ...
+
+    def __len__(self) -> int: ...
+
+    def batch(self, rows: np.ndarray) -> Batch: ...

@@ -31,3 +31,18 @@ def shared_data():
 @pytest.fixture(scope="session")
 def fashion_mnist():
     return present(Path("/usr/share/datasets/fashion-mnist"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    """`hf:` and the folder of a very small DINOv2, with random weights."""
+    import torch
+
+    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("tiny-vit")
+    shape = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        transformers.Dinov2Model(transformers.Dinov2Config(**shape, initializer_range=0.1)).save_pretrained(folder)
+    sizes = {"size": {"shortest_edge": 36}, "crop_size": {"height": 32, "width": 32}}
+    transformers.BitImageProcessorPil(**sizes, image_mean=[0.5] * 3, image_std=[0.25] * 3).save_pretrained(folder)
+    return f"hf:{folder}"

@@ -30,7 +30,7 @@ BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 BUSY_SQL_STATES = ("08", "53", "57")
 
 # For each thread that is inside `retry_on_outage`, whether its server has failed to answer.
-_calls: dict[int, bool] = {}
+_calls: dict[object, bool] = {}
 
 
 class Outage(OSError):
@@ -95,6 +95,16 @@ def retry_on_outage(server: str, call: Callable[[], Result], seconds: float | No
             pause = min(2 * pause, MAX_PAUSE)
     finally:
         del _calls[thread]
+
+
+@contextmanager
+def busy() -> Iterator[None]:
+    """For long work without batches, such as loading a network. It is reported as a wait that loses no time."""
+    _calls[token := object()] = False
+    try:
+        yield
+    finally:
+        del _calls[token]
 
 
 def reporting_waits(report: Callable[[float], None]) -> AbstractContextManager[None]:

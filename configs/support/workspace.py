@@ -121,6 +121,14 @@ class Workspace:
         return self.path / "cache"
 
     @property
+    def frozen(self) -> Path:
+        return self.path / "frozen"
+
+    @property
+    def features(self) -> Path:
+        return self.cache / "features" / "v1"
+
+    @property
     def prefect(self) -> Path:
         return self.path / "prefect"
 

@@ -17,7 +17,7 @@ from jepaflow.configs.support.text import printable
 from jepaflow.flows.runtime.launch import requested_config
 from jepaflow.flows.runtime.prefect_ui import mlflow_link, show_summary
 from jepaflow.tasks.cleanup.webhook import Notice, notify
-from jepaflow.tasks.report.wording import PROBE_COLUMNS, finding_title, probe_row
+from jepaflow.tasks.report.wording import finding_title, probe_columns, probe_row
 from jepaflow.tasks.run.summary import Summary
 
 
@@ -48,7 +48,9 @@ def announce(flow: object, flow_run: FlowRun, state: State) -> None:
         print(printable(f"{notice.name}: {notice.status}. {notice.reason}"), file=sys.stderr)
     try:
         rows = map(probe_row, summary.probes if summary else ())
-        show_summary(_text(notice, summary), PROBE_COLUMNS, rows, link, flow_run.id)
+        show_summary(
+            _text(notice, summary), probe_columns(summary.baselines if summary else ()), rows, link, flow_run.id
+        )
     finally:
         if config:
             notify(config.notify, notice)

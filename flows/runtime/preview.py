@@ -2,8 +2,10 @@
 
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from jepaflow.configs.schema import Config
@@ -12,7 +14,9 @@ from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.flows.runtime.launch import check_sources
 from jepaflow.flows.runtime.progress import describe_plan, duration
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.models.objectives.adapt import Adapt
+from jepaflow.models.objectives.distill import Distill
+from jepaflow.tasks.data.cache.selections import Samples, read_selection, write_selection
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.registry.initial_weights import resolve_init
@@ -28,6 +32,9 @@ MAX_TIMING_SECONDS = 3.0
 # Measured with the presets on two cores: start-up, evaluation and registration; and what a round costs besides steps.
 FIXED_SECONDS = 20
 ROUND_SECONDS = 0.5
+# And with DINOv2-small: storing it, fitting the adapter and exporting it.
+FROZEN_SECONDS = 30
+TIMED_SAMPLES = 32
 
 
 def preview(config: Config) -> dict[str, Any]:
@@ -65,12 +72,30 @@ def _prepared(config: Config, spec: InputSpec | None = None) -> PreparedData:
 def _expected_seconds(run: Run) -> int:
     sites_a_worker = -(-run.sites_a_round // run.workers)
     a_round = ROUND_SECONDS + sites_a_worker * run.local_steps * _time_a_step(run)
-    return round(FIXED_SECONDS + run.config.federation.rounds * a_round)
+    return round(FIXED_SECONDS + _frozen_seconds(run) + run.config.federation.rounds * a_round)
+
+
+def _frozen_seconds(run: Run) -> float:
+    """For the passes through the frozen model whose outputs are not in the cache yet."""
+    objective, sites = run.untrained(), run.data.sites
+    if not isinstance(objective, Adapt | Distill):
+        return 0.0
+    frozen = objective.encoder.frozen if isinstance(objective, Adapt) else objective.teacher
+    ids = np.concatenate([Samples(part).ids for site in sites for part in (site.train, site.holdout)])
+    if not (passes := objective.uncached_passes(ids)):
+        return FROZEN_SECONDS
+    torch.set_num_threads(run.environment.threads)
+    return FROZEN_SECONDS + passes / run.workers / frozen.samples_a_second(torch.device(run.environment.device))
 
 
 def _time_a_step(run: Run) -> float:
     torch.set_num_threads(run.environment.threads)
-    samples = Samples(max((site.train for site in run.data.sites), key=lambda selection: selection.count))
+    selection = max((site.train for site in run.data.sites), key=lambda selection: selection.count)
+    if run.config.model.frozen:  # or every sample would be passed through it first
+        selection = write_selection(
+            read_selection(selection)[np.arange(min(TIMED_SAMPLES, selection.count))], Path(selection.path).parent
+        )
+    samples = Samples(selection)
     objective, steps = run.untrained().to(run.environment.device), WARM_UP_STEPS + TIMED_STEPS
     total_steps, precision = max(steps, run.config.federation.rounds * run.local_steps), run.environment.precision
     training = assemble(run.config, objective, run.data.spec, samples, total_steps, Seeds(), precision=precision)

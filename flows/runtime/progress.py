@@ -27,7 +27,9 @@ def describe_plan(run: Run) -> list[str]:
     )
     return [
         *map(printable, run.data.notes),
-        f"Model: {objective} on a {encoder}, {run.parameters:,} parameters.",
+        f"Model: {objective} on a {encoder}, {run.parameters:,} parameters."
+        if objective != "adapt"
+        else f"Model: a closed-form adapter, and {run.parameters:,} parameters that train.",
         f"Training: {counted(config.federation.rounds, 'round')} × {counted(run.sites_a_round, 'site')} × "
         f"{counted(run.local_steps, 'step')}, {where}.",
     ]

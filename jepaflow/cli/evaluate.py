@@ -30,7 +30,7 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
     from jepaflow.running import resolve_config
     from jepaflow.tasks.registry.assessment import assess
     from jepaflow.tasks.registry.versions import load_model
-    from jepaflow.tasks.report.wording import HEAD_COLUMNS, PROBE_COLUMNS, figure, head_rows, probe_row, recall_lines
+    from jepaflow.tasks.report.wording import HEAD_COLUMNS, figure, head_rows, probe_columns, probe_row, recall_lines
 
     stored = load_model(model)
     trained_on = stored.card.config
@@ -55,7 +55,7 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
     tables = [
         (("measure", "trained", "untrained"), measures),
         (HEAD_COLUMNS, head_rows(result["heads"], result["baselines"])),
-        (PROBE_COLUMNS, [probe_row(probe) for probe in result["probes"]]),
+        (probe_columns(result["baselines"]), [probe_row(probe) for probe in result["probes"]]),
         (("attribute", "energy ratio", "in sample"), recovered),
     ]
     lines = [*result["notes"], result["verification"]["checks"][-1]["reason"]]

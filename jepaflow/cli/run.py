@@ -13,11 +13,13 @@ from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Result
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import printable
 from jepaflow.tasks.report.wording import (
+    DISTILLATION_COLUMNS,
     HEAD_COLUMNS,
-    PROBE_COLUMNS,
+    distillation_rows,
     finding_title,
     fix_command,
     head_rows,
+    probe_columns,
     probe_row,
     recall_lines,
 )
@@ -123,11 +125,13 @@ def verdict(summary: Summary) -> Group:
         parts.append(table(HEAD_COLUMNS, head_rows(summary.heads, summary.baselines)))
         parts += [Text(printable(line)) for line in recall_lines(summary.heads, MAX_RECALLS)]
     if summary.probes:
-        parts.append(table(PROBE_COLUMNS, map(probe_row, summary.probes)))
+        parts.append(table(probe_columns(summary.baselines), map(probe_row, summary.probes)))
     elif summary.passed:
         parts.append(Text(summary.verification["checks"][-1]["reason"]))
     if remark := summary.verification.get("remark"):
         parts.append(Text(remark))
+    if summary.distillation:
+        parts.append(table(DISTILLATION_COLUMNS, distillation_rows(summary.distillation, summary.heads)))
     places = {"Model": summary.model_uri, "Report": summary.report, "Run": summary.run_id}
     parts += [Text(f"{name:7}{printable(place)}") for name, place in places.items() if place]
     return Group(*parts)

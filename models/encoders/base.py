@@ -15,3 +15,6 @@ class Encoder(nn.Module):
     def embed(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For `model.pooling: published`: embeddings [B, features], and the tokens."""
         raise NotImplementedError
+
+    def include_frozen(self) -> None:
+        """For serving and export: make any frozen weights a part of this module, in place of their cache."""

@@ -5,10 +5,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum
 
+import numpy as np
 from torch import Generator, Tensor, nn
 
-from jepaflow.models.batch import Batch
+from jepaflow.models.batch import Batch, SampleSource
 from jepaflow.models.embedder import Embedder
+from jepaflow.models.frozen.model import FrozenModel
 
 Precision = Callable[[], AbstractContextManager[object]]
 
@@ -20,6 +22,8 @@ class Role(StrEnum):
     EMA = "ema"  # sent as a delta, applied as it is
     BUFFER = "buffer"  # sent as a value
     LOCAL = "local"  # never leaves its site
+    FITTED = "fitted"  # fitted from sums before the rounds, and in no update
+    FROZEN = "frozen"  # stored once by hash, and in no update or checkpoint
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Objective(nn.Module):
     alignment_threshold = 0.5
     ema_modules: tuple[str, ...] = ()
     local_modules: tuple[str, ...] = ()
+    fitted_modules: tuple[str, ...] = ()
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
         raise NotImplementedError
@@ -59,6 +64,10 @@ class Objective(nn.Module):
         outcome.loss.backward()
         return outcome
 
+    def training_batches(self, samples: SampleSource) -> Callable[[np.ndarray], Batch]:
+        """From rows of a site's training samples to their batch."""
+        return samples.batch
+
     def after_step(self, step: int, total_steps: int) -> float | None:
         """Move what follows the weights, such as an EMA target; returns the momentum used, if any."""
         return None
@@ -69,9 +78,13 @@ class Objective(nn.Module):
     def roles(self) -> dict[str, Role]:
         parameters = {name for name, _ in self.named_parameters(remove_duplicate=False)}
 
+        frozen = [name for name, module in self.named_modules() if isinstance(module, FrozenModel)]
+        whole = {Role.FROZEN: frozen, Role.FITTED: self.fitted_modules, Role.LOCAL: self.local_modules}
+
         def role(name: str) -> Role:
-            if name.startswith(tuple(f"{module}." for module in self.local_modules)):
-                return Role.LOCAL
+            for found, modules in whole.items():
+                if name.startswith(tuple(f"{module}." for module in modules)):
+                    return found
             if name not in parameters:
                 return Role.BUFFER
             return Role.EMA if name.startswith(tuple(f"{module}." for module in self.ema_modules)) else Role.TRAINABLE
@@ -79,8 +92,9 @@ class Objective(nn.Module):
         return {name: role(name) for name in self.state_dict()}
 
     def weights(self) -> dict[str, Tensor]:
-        """A contiguous copy of the whole state, on the CPU."""
-        return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in self.state_dict().items()}
+        """A contiguous copy of the whole state but what is frozen, on the CPU."""
+        roles, state = self.roles(), self.state_dict()
+        return {name: state[name].detach().cpu().contiguous().clone() for name in state if roles[name] != Role.FROZEN}
 
 
 def names_with_role(roles: Mapping[str, Role], *wanted: Role) -> list[str]:

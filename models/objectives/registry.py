@@ -17,6 +17,8 @@ from jepaflow.models.seeding import seed_for
 OBJECTIVES = {
     "lejepa": "jepaflow.models.objectives.lejepa:LeJepa",
     "ijepa": "jepaflow.models.objectives.ijepa:IJepa",
+    "adapt": "jepaflow.models.objectives.adapt:Adapt",
+    "distill": "jepaflow.models.objectives.distill:Distill",
     "spectral": "jepaflow.models.objectives.spectral:Spectral",
     "signal_jepa": "jepaflow.models.objectives.signal_jepa:SignalJepa",
     "cross_jepa": "jepaflow.models.objectives.cross_jepa:CrossJepa",

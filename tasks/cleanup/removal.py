@@ -14,6 +14,7 @@ from jepaflow.configs.section import Value
 from jepaflow.configs.support.errors import InputError, refuse_later
 from jepaflow.configs.support.files import locked
 from jepaflow.configs.support.workspace import RunFolder, Workspace
+from jepaflow.models.frozen.store import frozen_needed, frozen_path
 from jepaflow.tasks.cleanup.skipping import readable_summary, skips
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.tracking.client import ignoring, mlflow_client
@@ -119,19 +120,27 @@ def _unused_data(workspace: Workspace, doomed: Sequence[RunFolder]) -> list[Path
         configs = "".join(folder.config.read_text() for folder in workspace.runs())
     except (OSError, ValueError, KeyError):  # a damaged or later run may need any of it
         return []
-    return sorted(path for path in unused if path.is_relative_to(cache) and path.name not in configs)
+    ours = (path for path in unused if path.is_relative_to(cache) or path.is_relative_to(workspace.frozen.resolve()))
+    return sorted(path for path in ours if path.parent.name != "prepared" or path.name not in configs)
 
 
 def _data_of(folders: Iterable[RunFolder]) -> set[Path]:
-    """Their selections, and the prepared folders that those point into."""
+    """Their selections, the prepared folders that those point into, and their frozen models and features."""
     named: set[Path] = set()
+    digests: list[str] = []
     for folder in folders:
         refuse_later(content := folder.start.read_bytes(), 1, folder.start)
-        named.update(_paths(json.loads(content)["data"]))
+        start = json.loads(content)
+        named.update(_paths(start["data"]))
+        if frozen := start["config"]["model"].get("frozen"):
+            digests += frozen_needed(frozen) if frozen_path(frozen).exists() else []
     found = {path.resolve() for path in named if path.is_file()}
     for selection in list(found):
         with np.load(selection) as stored:
             found.add((selection.parent / str(stored["dataset"])).resolve())
+    found |= {
+        path.resolve() for digest in digests for path in (frozen_path(digest), Workspace.current().features / digest)
+    }
     return {path for path in found if path.exists()}
 
 

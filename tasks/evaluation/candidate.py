@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from jepaflow.configs.adapt import CHOICES
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.own_code import short_name
@@ -22,7 +23,10 @@ CALIBRATION_SAMPLES = 512
 
 
 class Candidate(Value):
-    """Without `weights`, this is the untrained baseline: the same encoder as its seed initialises it."""
+    """Without `weights`, this is the untrained baseline: the same encoder as its seed initialises it.
+
+    For an adapted model, that baseline is the frozen model as published.
+    """
 
     config: Config
     spec: InputSpec
@@ -36,8 +40,22 @@ class Candidate(Value):
     def has_objective_of(self, other: "Candidate") -> bool:
         return short_name(self.config.model.objective) == short_name(other.config.model.objective)
 
+    @property
+    def is_adapted(self) -> bool:
+        return self.config.model.objective == "adapt"
+
+    def with_embedding(self, name: str) -> "Candidate":
+        adapt = self.config.adapt.model_copy(update={"embedding": name})
+        return self.model_copy(update={"config": self.config.model_copy(update={"adapt": adapt})})
+
+    def embedding_choices(self) -> dict[str, "Candidate"]:
+        """Empty unless the labels are to choose among an adapted model's embeddings."""
+        choosing = self.is_adapted and self.weights and self.config.adapt.embedding == "auto"
+        return {name: self.with_embedding(name) for name in CHOICES} if choosing else {}
+
     def load(self) -> Objective:
-        objective = build_objective(self.config, self.spec).to(device_here(self.device))
+        model = self.with_embedding("published") if self.is_adapted and self.weights is None else self
+        objective = build_objective(model.config, self.spec).to(device_here(self.device))
         if self.weights is not None:
             objective.load_state_dict(Store(self.store).get(self.weights).tensors)
         return objective.eval()

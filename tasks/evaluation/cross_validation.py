@@ -160,8 +160,12 @@ def cross_validate(
         return {}
     by_class, scores, sharpness = _scored(sites, targets, heads, counts)
 
+    served: list[str] = []  # a model serves one embedding, which the first target chooses
+
     def validated(place: int) -> Validated:
-        sets = [part for part in whole if part.place == place]
+        sets = [
+            part for part in whole if part.place == place and (baseline or not served or part.features == served[0])
+        ]
         sign = 1 if targets[place].classes else -1
 
         def best(use: str, otherwise: Part = sets[0]) -> Part:
@@ -169,6 +173,7 @@ def cross_validate(
             return max(means, key=lambda part: sign * means[part], default=otherwise)
 
         winner = best(HEAD)
+        served.append(winner.features)
         chosen = {fold: winner if baseline else best(f"without_{fold}") for fold in heads[winner]}
 
         def in_folds(table: Mapping[Part, ClassScores], use: str) -> ClassScores:

@@ -10,6 +10,7 @@ from jepaflow.tasks.evaluation.scores import Gain, measurable
 from jepaflow.tasks.faults.finding import Finding, Fix
 
 UNTRAINED = "untrained encoder"
+PUBLISHED = "frozen model as published"
 RAW = "raw input"
 # With fewer labels, even a gain of five points is often not significant.
 MIN_DECISIVE_LABELS = 300
@@ -154,3 +155,12 @@ def _class_findings(head: Validated) -> Iterator[Finding]:
             evidence=f"The head was fitted on few labels of {listed(rare)}, so its recall there is uncertain.",
             fix=Fix(text=f"Label at least {MIN_LABELS_IN_CLASS} samples of every class."),
         )
+
+
+class ModelCost(Value):
+    """`value` is the first head's score; None without labels, and for a teacher where the data stays at its sites."""
+
+    name: str
+    value: float | None
+    parameters: int
+    samples_a_second: float

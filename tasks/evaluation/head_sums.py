@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from scipy import special
 
-from jepaflow.models.objectives.base import Objective
 from jepaflow.models.statistics.moments import Moments
 from jepaflow.tasks.data.cache.hashing import key_of
 from jepaflow.tasks.data.cache.selections import Samples
@@ -70,7 +69,7 @@ class FoldSums(NamedTuple):
 
 def feature_sets(candidate: Candidate, sites: Sequence[SiteData], pool: Pool, heartbeat: Heartbeat) -> Features:
     """Each way in which a model embeds the samples, by name."""
-    forms: dict[str, Objective] = {EMBEDDING: candidate.load()}
+    forms = {name: each.load() for name, each in (candidate.embedding_choices() or {EMBEDDING: candidate}).items()}
     if candidate.weights is None and (calibrated := candidate.calibrated_untrained([Samples(s.train) for s in sites])):
         forms[CALIBRATED] = calibrated
     return {name: finite(pool.embed(reporting(form, heartbeat).embedder())) for name, form in forms.items()}

@@ -22,10 +22,12 @@ from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cross_validation import InMemory, Validated, cross_validate, validate_at_sites
 from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.evaluation.head_scores import (
+    PUBLISHED,
     RAW,
     UNTRAINED,
     BaselineScore,
     HeadScore,
+    ModelCost,
     beats_beyond_doubt,
     head_findings,
     learning_gain,
@@ -80,6 +82,7 @@ class Probing:
     baselines: tuple[BaselineScore, ...] = ()
     findings: tuple[Finding, ...] = ()
     beaten: str | None = None
+    distillation: tuple[ModelCost, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class Probed:
     confusions: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
-# By name. They need no trained weights, so they can be measured while the sites train.
+# By name, the untrained one first. They need no trained weights, so they can be measured while the sites train.
 Baselines = dict[str, Probed]
 
 
@@ -182,7 +185,7 @@ def probe_baselines(candidate: Candidate, data: PreparedData, unwanted: Event | 
         raw = probe_features({RAW: finite(np.concatenate(list(_raw_features(pool))))}, protocols, held_out)
         go_on()
         forms = feature_sets(candidate.untrained(), data.sites, pool, go_on)
-        return {UNTRAINED: probe_features(forms, protocols, held_out, baseline=True), RAW: raw}
+        return {untrained_name(candidate): probe_features(forms, protocols, held_out, baseline=True), RAW: raw}
 
 
 def run_probes(candidate: Candidate, data: PreparedData, baselines: Baselines | None = None) -> Probing:
@@ -211,7 +214,7 @@ def probe_at_sites(candidate: Candidate, data: PreparedData, scratch: str, threa
 
     sides = [(candidate, data), (candidate.untrained(), data)]
     ours, untrained = map(probed, validate_heads(sides, scratch, threads, executor))
-    return compared(ours, {UNTRAINED: untrained}, candidate.config.verification.target)
+    return compared(ours, {untrained_name(candidate): untrained}, candidate.config.verification.target)
 
 
 def probe_features(
@@ -248,7 +251,7 @@ def compared(ours: Probed, baselines: Baselines, declared: str | None) -> Probin
         return Probing(gain=unmeasured(declared) if declared else None)
     heads = [ours.heads[name] for name in names]
     theirs = {baseline: each.heads[names[0]] for baseline, each in baselines.items()}
-    gain = learning_gain(heads[0], theirs[UNTRAINED], declared=bool(declared))
+    gain = learning_gain(heads[0], next(iter(theirs.values())), declared=bool(declared))
     return Probing(
         probes=tuple(_probe(ours, baselines, name, kind) for name in names for kind in ours.probes[name]),
         gain=gain,
@@ -258,6 +261,10 @@ def compared(ours: Probed, baselines: Baselines, declared: str | None) -> Probin
         findings=tuple(head_findings(heads, theirs, labels_decide=gain is not None)),
         beaten=next(filter(None, (beats_beyond_doubt(*each, heads[0]) for each in theirs.items())), None),
     )
+
+
+def untrained_name(candidate: Candidate) -> str:
+    return PUBLISHED if candidate.is_adapted else UNTRAINED
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
@@ -276,7 +283,7 @@ def _probe(ours: Probed, baselines: Baselines, name: str, kind: str) -> Probe:
         higher_is_better=bool(target.classes),
         n=measured.scores.samples,
         trained=measured.scores.mean,
-        untrained=theirs[UNTRAINED],
+        untrained=next(iter(theirs.values())),
         raw=theirs.get(RAW, math.nan),
         interval=measured.interval(bool(target.classes)),
         protocol=ours.protocols[name],

@@ -1,7 +1,9 @@
 """Evaluation and the gate, as Prefect tasks."""
 
 import contextlib
+import sys
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from threading import Event
 
 from prefect import task
@@ -11,12 +13,20 @@ from jepaflow.configs.support.files import write_atomically
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.evaluate import Evaluation, merge_evaluation
+from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
 from jepaflow.tasks.evaluation.neighbours import Picture, nearest_neighbours
 from jepaflow.tasks.evaluation.probes import Baselines, Probing, probe_at_sites, probe_baselines, run_probes
 from jepaflow.tasks.evaluation.site import EvaluationRequest, Sums
+from jepaflow.tasks.evaluation.teacher import student_and_teacher
 from jepaflow.tasks.run.description import load_run
 from jepaflow.tasks.run.executor import Executor, SiteFailure, ask
 from jepaflow.tasks.run.journal import RoundEvaluation, RoundRecord, read_journal
+
+
+@task(name="frozen-features", cache_policy=NO_CACHE)
+def cache_features(folder: RunFolder, executor: Executor) -> None:
+    print("Passing the samples through the frozen model, unless their features are cached…", file=sys.stderr)
+    prepare_frozen(folder, load_run(folder), executor)
 
 
 @task(name="evaluate-site", cache_policy=NO_CACHE)
@@ -49,6 +59,11 @@ def measure_baselines(folder: RunFolder, unwanted: Event) -> Baselines | None:
 def probe(folder: RunFolder, executor: Executor, baselines: Baselines | None) -> tuple[Probing, list[list[Picture]]]:
     run = load_run(folder)
     candidate = candidate_of(folder, run, read_journal(folder)[-1])
-    if not run.data.readable:
-        return probe_at_sites(candidate, run.data, str(folder.scratch), run.environment.threads, executor), []
-    return run_probes(candidate, run.data, baselines), nearest_neighbours(candidate, run.data)
+    if run.data.readable:
+        probing, neighbours = run_probes(candidate, run.data, baselines), nearest_neighbours(candidate, run.data)
+    else:
+        probing, neighbours = (
+            probe_at_sites(candidate, run.data, str(folder.scratch), run.environment.threads, executor),
+            [],
+        )
+    return replace(probing, distillation=student_and_teacher(candidate, run.data, probing)), neighbours

@@ -17,6 +17,7 @@ from jepaflow.configs.support.retries import heartbeats
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
 from jepaflow.tasks.experiments.algoperf.facade import LOGGED_PREFIX
 from jepaflow.tasks.experiments.algoperf.planning import with_batch_size
 from jepaflow.tasks.experiments.algoperf.spec import TrainingCompleteError
@@ -26,6 +27,7 @@ from jepaflow.tasks.federation.loop import TrainSites, is_last, run_rounds, trai
 from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.federation.rounds import open_journal
 from jepaflow.tasks.run.description import Run, StartingPoint, save_run
+from jepaflow.tasks.run.executor import InProcess
 from jepaflow.tasks.run.journal import RoundRecord
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.training.loop import Training, prepare_for_evaluation, train
@@ -223,6 +225,7 @@ def _run_federated(request: TrialRequest, folder: RunFolder) -> tuple[Trial, str
 def rounds_of(folder: RunFolder, run: Run, train_sites: TrainSites = train_in_turn) -> Iterator[RoundRecord]:
     """Starts the run in an empty folder, and yields each round as it closes, from round 0."""
     save_run(folder, run)
+    prepare_frozen(folder, run, InProcess())
     open_journal(folder, run)
     return run_rounds(folder, SiteTraces(folder, [site.name for site in run.data.sites]), train_sites)
 

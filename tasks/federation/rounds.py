@@ -9,7 +9,7 @@ from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.federation.aggregation import combine, fitted_to
 from jepaflow.tasks.federation.attempts import quorum, site_request
 from jepaflow.tasks.federation.screening.screen import damage
-from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.description import Run, load_initial_weights
 from jepaflow.tasks.run.journal import Entry, RoundRecord, Verdict, commit, read_journal, reopen, start_hash
 from jepaflow.tasks.sharding.store import Store
 
@@ -27,8 +27,7 @@ def open_journal(folder: RunFolder, run: Run) -> RoundRecord:
         for site in run.active:
             folder.trace(site, len(history)).unlink(missing_ok=True)
         return history[-1]
-    start = run.starting_point
-    result = store.put(start.weights(folder) if start else run.untrained().weights(), run.config.sharding)
+    result = store.put(load_initial_weights(folder, run), run.config.sharding)
     weights_hash = store.manifest(result).weights_hash
     return commit(
         folder,

@@ -17,6 +17,7 @@ from jepaflow.configs.support.names import suggestion
 from jepaflow.configs.support.own_code import short_name, store_code, with_stored_code
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.hub import Provenance, provenance_of
+from jepaflow.models.frozen.store import add_frozen, frozen_bytes
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
@@ -32,6 +33,7 @@ WEIGHTS = "objective.safetensors"
 HEADS = "heads.npz"
 SEEN = "seen.npy"
 CODE = "code"
+FROZEN = "frozen.safetensors"
 
 
 class Embedding(Value):
@@ -99,6 +101,8 @@ class StoredModel:
     def write(self, folder: Path) -> None:
         save_file(self.objective.weights(), folder / WEIGHTS)
         store_code(self.card.config, folder / CODE)
+        if self.card.objective == "adapt":
+            (folder / FROZEN).write_bytes(frozen_bytes(str(self.card.config.model.frozen)))
         if self.heads:
             parts = [(place, part) for place in range(len(self.heads)) for part in ("weight", "bias")]
             np.savez(folder / HEADS, **{f"{place}.{part}": getattr(self.heads[place], part) for place, part in parts})
@@ -121,6 +125,8 @@ class StoredModel:
             if not good:
                 raise IntegrityError(f"{name} of run {card.run_id}'s model does not match its hash: it was altered.")
         card = card.model_copy(update={"config": with_stored_code(card.config, folder / CODE)})
+        if (folder / FROZEN).is_file():
+            add_frozen((folder / FROZEN).read_bytes(), card.config.model.frozen)
         objective = build_objective(card.config, card.spec)
         objective.load_state_dict(weights)
         arrays = dict(np.load(folder / HEADS)) if card.predictions else {}
@@ -134,7 +140,9 @@ class StoredModel:
         embedders = self.objective.embedders()
         if signal is not None and signal not in embedders:
             raise InputError(f"--signal: this model does not embed {signal!r}. {suggestion(signal, embedders)}")
-        return embedders[signal] if signal else self.objective.embedder()
+        embedder = embedders[signal] if signal else self.objective.embedder()
+        embedder.encoder.include_frozen()
+        return embedder
 
     def head(self, target: str | None) -> Head:
         heads = {head.target: head for head in self.heads}
@@ -178,7 +186,8 @@ class ExportMetadata(Value):
         names = {key: short_name(getattr(full.model, key)) for key in ("objective", "encoder")}
         config = Config(
             data=DataConfig(kind=full.data.kind, signals=with_filters(SignalsConfig(), full.data.signals)),
-            model=full.model.model_copy(update={"init": "scratch", **names}),
+            model=full.model.model_copy(update={"init": "scratch", "teacher": None, "frozen": None, **names}),
+            adapt=full.adapt.model_copy(update={"blocks": 0}),  # their changes are merged
             spectral=full.spectral,
         )
         known = card.model_dump(include={"run_id", "weights_hash", "spec", "holdout_rule"})

@@ -23,6 +23,7 @@ from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData
 from jepaflow.tasks.evaluation.seen import NOTHING, without_seen
 from jepaflow.tasks.registry.champion import champion_version
+from jepaflow.tasks.registry.frozen import DEFAULT_BACKBONE, with_backbone, with_teacher
 from jepaflow.tasks.registry.to_safetensors import read_file
 from jepaflow.tasks.registry.versions import load_model, pinned
 from jepaflow.tasks.run.preparation import stays_at_sites
@@ -30,7 +31,16 @@ from jepaflow.tasks.verification.champion import FILTER_KEYS
 
 # These steer training, and stay the run's own. Every other key of `model` shapes the weights.
 TRAINING_KEYS = {
-    *("objective", "init", "sigreg_weight", "sigreg_directions", "temperature", "mask_ratio", "log_uniform_frac"),
+    *(
+        "objective",
+        "init",
+        "teacher",
+        "sigreg_weight",
+        "sigreg_directions",
+        "temperature",
+        "mask_ratio",
+        "log_uniform_frac",
+    ),
     *("target_blocks", "target_scale", "target_aspect", "context_scale", "ema", "ema_ramp", "ema_steps"),
 }
 
@@ -65,13 +75,31 @@ class InitialWeights:
 
 
 def resolve_init(config: Config) -> Init:
-    source = config.model.init
-    if source == "scratch":
-        return Init(config=config)
-    if source == "champion":
-        if (version := champion_version(config.model_name)) is None:
-            return Init(config=config, notes=(f"Start: from scratch, as {config.model_name} has no champion yet",))
+    init, teacher = _resolve_source(config), config.model.teacher
+    if (config.model.objective == "distill") != bool(teacher):
+        raise InputError("model.teacher and model.objective: distill go together. Set both, or neither.")
+    if not teacher:
+        return init
+    config = with_teacher(
+        init.config, pinned(teacher) if URI.match(teacher) and not teacher.startswith(HUGGING_FACE) else teacher
+    )
+    note = f"Teacher: {config.model.teacher} (SHA-256 {config.model.frozen})"
+    return init.model_copy(update={"config": config, "notes": (*init.notes, note)})
+
+
+def _resolve_source(config: Config) -> Init:
+    source, notes = config.model.init, []
+    if source == "champion" and (version := champion_version(config.model_name)):
         source = f"models:/{config.model_name}/{version}"
+    elif source == "champion":
+        source, notes = "scratch", [f"Start: from scratch, as {config.model_name} has no champion yet"]
+    if config.model.objective == "adapt" and (source == "scratch" or source.startswith(HUGGING_FACE)):
+        source = DEFAULT_BACKBONE if source == "scratch" else source
+        config, spec = with_backbone(config, source)
+        note = f"Frozen model: {source} at {spec.size[0]} pixels (SHA-256 {config.model.frozen})"
+        return Init(config=config, spec=spec, notes=(*notes, note))
+    if source == "scratch":
+        return Init(config=config, notes=tuple(notes))
     if source.startswith(HUGGING_FACE):
         architecture, spec = hugging_face.describe(source.removeprefix(HUGGING_FACE), config.data.image_size)
         fixed: dict[str, Any] = {"model.encoder": "hf", "model.pooling": "published"}
@@ -121,6 +149,16 @@ def _fixed_by(parent: Config, config: Config) -> dict[str, Any]:
         del fixed["model.encoder"]
     elif is_own(parent.model.encoder):  # only the user's config chooses what a run imports
         raise InputError(f"model.init: these weights are for {short_name(parent.model.encoder)}. Set model.encoder so.")
+    if "adapt" in (parent.model.objective, config.model.objective):
+        if parent.model.objective != config.model.objective:
+            raise InputError(
+                "model.init: an adapted model starts only an adapt run, and adapt starts only from one or from hf:ID. "
+                "To teach a small encoder from a model, use model.objective: distill."
+            )
+        shaping = ("features", "directions", *(("blocks", "lora_rank") if parent.adapt.blocks else ()))
+        fixed |= {f"adapt.{key}": getattr(parent.adapt, key) for key in shaping}
+    else:
+        fixed["model.frozen"] = None
     if parent.model.objective == config.model.objective == "spectral":
         fixed["spectral.outputs"] = parent.spectral.outputs
     return fixed | {f"data.signals.{key}": getattr(parent.data.signals, key) for key in FILTER_KEYS}

@@ -24,7 +24,8 @@ def save_model(model: StoredModel, scratch: Path) -> Path:
     model.write(contents)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name, embedder in model.objective.embedders().items():
+        for name in card.embeddings:
+            embedder = model.embedder(name)
             program = exported(embedder, (len(embedder.channels), *card.spec.size))
             torch.export.save(program, contents / f"{name}.pt2")
         mlflow.pyfunc.save_model(

@@ -3,7 +3,6 @@
 import torch
 
 from jepaflow.configs.section import Value
-from jepaflow.configs.support.own_code import short_name
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate, candidate_of
@@ -12,7 +11,7 @@ from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import Probing
 from jepaflow.tasks.evaluation.seen import seen_by
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT
-from jepaflow.tasks.registry.card import Embedding, ModelCard, Prediction, StoredModel
+from jepaflow.tasks.registry.card import ModelCard, Prediction, StoredModel
 from jepaflow.tasks.registry.champion import champion_version, promotion_lock, set_champion
 from jepaflow.tasks.registry.export import CHECKED_SAMPLES, made_up_samples
 from jepaflow.tasks.registry.versions import add_version, load_model
@@ -35,7 +34,7 @@ class Registration(Value):
 
 def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor, probing: Probing) -> Registration:
     name, candidate = run.config.model_name, candidate_of(folder, run, last)
-    stored = _as_stored(folder, run, last, candidate, probing.heads)
+    stored = _as_stored(folder, run, last, _as_served(candidate, probing), probing.heads)
     version = add_version(name, stored, _samples(run), folder.scratch)
     labels = probing.head_scores[0].labels if probing.heads else 0
     mlflow_client().set_model_version_tag(name, str(version), LABELS_TAG, str(labels))
@@ -91,6 +90,11 @@ def _compared(stored: StoredModel, candidate: Candidate, labels: int) -> Compare
     return ComparedModel(candidate, stored.card.holdout_rule, stored.seen, stored.heads, labels)
 
 
+def _as_served(candidate: Candidate, probing: Probing) -> Candidate:
+    choices = candidate.embedding_choices()
+    return choices[probing.heads[0].features if probing.heads else next(iter(choices))] if choices else candidate
+
+
 def _samples(run: Run) -> torch.Tensor:
     if not run.data.readable:
         return made_up_samples(run.data.spec)
@@ -101,21 +105,15 @@ def _as_stored(
     folder: RunFolder, run: Run, last: RoundRecord, candidate: Candidate, heads: tuple[Head, ...]
 ) -> StoredModel:
     objective = candidate.load().cpu()
-    card = ModelCard(
+    card = ModelCard.of(
+        objective,
+        candidate.config,
         run_id=folder.id,
-        objective=short_name(run.config.model.objective),
-        encoder=short_name(run.config.model.encoder),
-        pooling=objective.embedder().pooling,
-        embeddings={
-            name: Embedding(channels=embedder.channels, features=embedder.features)
-            for name, embedder in objective.embedders().items()
-        },
         predictions=tuple(Prediction(target=head.target, classes=head.classes) for head in heads),
         spec=run.data.spec,
         holdout_rule=run.data.holdout_rule,
         started_from=run.starting_point.source if run.starting_point else None,
         weights_hash=last.weights_hash,
         journal_head=last.hash,
-        config=run.config,
     )
     return StoredModel(card, objective, heads, seen_by(folder, run))

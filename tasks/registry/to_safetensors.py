@@ -16,16 +16,21 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.own_code import own_code
 from jepaflow.models.adoption import adopt
 from jepaflow.models.embedder import Embedder
+from jepaflow.models.frozen.backbone import store_backbone
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.registry.card import METADATA_KEY, ExportMetadata, ModelCard, StoredModel
 from jepaflow.tasks.registry.export import Outputs, live_outputs
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
 
+BACKBONE = "encoder.frozen.network"
+
 
 def encode(embedder: Embedder, head: Head | None, metadata: ExportMetadata) -> bytes:
     tensors = add_prefixes(
-        encoder=embedder.encoder.state_dict(),
+        encoder={
+            name: tensor for name, tensor in embedder.encoder.state_dict().items() if not name.startswith("changes.")
+        },
         normalise=dict(embedder.normalise.named_buffers()),
         head={"weight": torch.tensor(head.weight).float(), "bias": torch.tensor(head.bias).float()} if head else {},
     )
@@ -36,9 +41,12 @@ def encode(embedder: Embedder, head: Head | None, metadata: ExportMetadata) -> b
 def decode(content: bytes, config: Config) -> Callable[[np.ndarray], Outputs]:
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     tensors, metadata = load(content), ExportMetadata.model_validate_json(header["__metadata__"][METADATA_KEY])
+    tensors, metadata = _without_frozen(tensors, metadata)
+    config = metadata.config if metadata.config.model.frozen else config
     embedders = build_objective(config, metadata.spec).eval().embedders().values()
     embedder = next(each for each in embedders if each.channels == metadata.channels)
     embedder.encoder.load_state_dict(strip_prefix(tensors, "encoder"))
+    embedder.encoder.include_frozen()
     embedder.normalise.mean, embedder.normalise.std = tensors["normalise.mean"], tensors["normalise.std"]
     return functools.partial(live_outputs, embedder, _head(tensors, metadata))
 
@@ -53,7 +61,9 @@ def read_file(path: Path) -> tuple[dict[str, Tensor], ExportMetadata | None]:
             f"{path} is not a safetensors file ({error}). Pickles are never read: save the state dict "
             "with safetensors.torch.save_file."
         ) from None
-    return tensors, ExportMetadata.parse(metadata[METADATA_KEY], path) if METADATA_KEY in metadata else None
+    if METADATA_KEY not in metadata:
+        return tensors, None
+    return _without_frozen(tensors, ExportMetadata.parse(metadata[METADATA_KEY], path))
 
 
 def load_export(path: Path) -> StoredModel:
@@ -82,3 +92,14 @@ def _head(tensors: Mapping[str, Tensor], metadata: ExportMetadata) -> Head | Non
     if not (predicts := metadata.prediction):
         return None
     return Head(predicts.target, predicts.classes, tensors["head.weight"].numpy(), tensors["head.bias"].numpy())
+
+
+def _without_frozen(tensors: dict[str, Tensor], metadata: ExportMetadata) -> tuple[dict[str, Tensor], ExportMetadata]:
+    """An adapted model's backbone moves to the workspace's frozen models, and its config gets the hash."""
+    config, backbone = metadata.config, strip_prefix(tensors, BACKBONE)
+    if not backbone:
+        return tensors, metadata
+    digest = store_backbone(config.model.architecture or {}, metadata.spec, backbone)
+    config = config.model_copy(update={"model": config.model.model_copy(update={"frozen": digest})})
+    rest = {name: tensor for name, tensor in tensors.items() if not name.startswith(BACKBONE)}
+    return rest, metadata.model_copy(update={"config": config})

@@ -1,18 +1,22 @@
 """The coordinator's side of each job: what of its request a site is told, and what is made of the response."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.text import printable
 from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.models.frozen.store import frozen_bytes, frozen_needed
 from jepaflow.tasks.data.at_site import PrepareRequest
-from jepaflow.tasks.evaluation.site import ComparisonRequest, EvaluationRequest, Sums
+from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, ComparisonRequest, EvaluationRequest, Sums
 from jepaflow.tasks.federation.screening.admission import MAX_BYTES_FACTOR
-from jepaflow.tasks.remote.protocol import Compare, Job, Measure, Prepare, Response, Train
+from jepaflow.tasks.remote.protocol import FROZEN_FILE, Compare, Job, Measure, Prepare, Response, Train
 from jepaflow.tasks.remote.settings import settings_of
 from jepaflow.tasks.run.description import load_run
 from jepaflow.tasks.run.executor import SiteFailure
@@ -25,6 +29,8 @@ MAX_SUMS_BYTES = 2 << 30
 SPARE_BYTES = 1 << 20
 
 Part = TypeVar("Part")
+_SHARING = threading.Lock()
+_refs: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,10 @@ def _train(job: str, request: SiteRequest) -> RemoteCall:
         threads=run.environment.threads,
         run=folder.id,
         steps=run.local_steps,
+        frozen=(frozen := _shared_frozen(run.config, str(folder.scratch))),
         **request.model_dump(include={"site", "round", "attempt", "weights", "state"}),
     )
-    return RemoteCall(work, {request.weights: store.url}, receive)
+    return RemoteCall(work, {request.weights: store.url} | dict.fromkeys(frozen.values(), str(folder.scratch)), receive)
 
 
 def _measure(job: str, request: EvaluationRequest) -> RemoteCall:
@@ -94,8 +101,12 @@ def _measure(job: str, request: EvaluationRequest) -> RemoteCall:
         samples=request.samples,
         targets=tuple(target.name for target in request.targets),
         readouts=readouts,
+        frozen=_shared_frozen(candidate.config, request.scratch),
     )
-    tensors = ((candidate.weights, candidate.store), (readouts, request.scratch))
+    tensors = (
+        (candidate.weights, candidate.store),
+        *((ref, request.scratch) for ref in (readouts, *work.frozen.values())),
+    )
     return RemoteCall(work, {ref: store for ref, store in tensors if ref}, receive)
 
 
@@ -103,6 +114,17 @@ def _compare(job: str, request: ComparisonRequest) -> RemoteCall:
     ours, theirs = _measure("evaluate", request.ours), _measure("evaluate", request.theirs)
     work = Compare.model_validate({"ours": ours.work, "theirs": theirs.work})
     return RemoteCall(work, ours.tensors | theirs.tensors, ours.receive)
+
+
+def _shared_frozen(config: Config, scratch: str) -> dict[str, str]:
+    """Every request names the frozen models that it needs, and a site fetches those that it does not have yet."""
+    store = Store(scratch)
+    with _SHARING:
+        for digest in frozen_needed(config.model.frozen):
+            if digest not in _refs or not store.exists(_refs[digest]):
+                file = torch.frombuffer(bytearray(frozen_bytes(digest)), dtype=torch.uint8)
+                _refs[digest] = store.put({FROZEN_FILE: file}, SCRATCH_LAYOUT)
+        return {digest: _refs[digest] for digest in frozen_needed(config.model.frozen)}
 
 
 def _expected(part: Part | None) -> Part:

@@ -21,6 +21,7 @@ from jepaflow.tasks.run.jobs import jobs_of_kind
 from jepaflow.tasks.sharding.manifest import Sha256
 
 MAX_MESSAGE_BYTES = 32 << 20
+FROZEN_FILE = "file"  # the one tensor, of bytes, that a frozen model travels as
 SELECTIONS = ("train", "holdout", "labelled")
 TOKEN_PATTERN = "[0-9a-f]{16,32}"
 
@@ -53,6 +54,8 @@ class Work(Strict):
     data: Token
     threads: PositiveInt
     weights: Sha256 | None
+    # Each frozen model's hash, and the ref under which its file is shared. Left out if empty, for 0.1.0's sites.
+    frozen: dict[Sha256, Sha256] = Field({}, max_length=4, exclude_if=lambda frozen: not frozen)
 
 
 class Train(Work):

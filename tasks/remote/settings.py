@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from jepaflow.configs.adapt import AdaptConfig
 from jepaflow.configs.evaluation import SpectralConfig
 from jepaflow.configs.explain import explain
 from jepaflow.configs.model import ModelConfig, ViewsConfig
@@ -19,10 +20,10 @@ from jepaflow.models.objectives.registry import OBJECTIVES
 from jepaflow.tasks.remote.protocol import Settings
 from jepaflow.tasks.training.optimizers.base import OPTIMIZERS
 
-# `hf` is left out: it builds whatever network a description names.
+# `hf` builds whatever network a description names, and no description is sent: only `adapt` gets by without one.
 NAMES: dict[str, Collection[str]] = {
     "model.objective": OBJECTIVES.keys(),
-    "model.encoder": ENCODERS.keys() - {"hf"},
+    "model.encoder": ENCODERS.keys(),
     "train.optimizer": OPTIMIZERS.keys(),
 }
 
@@ -56,16 +57,22 @@ KEYS = (
 )
 
 
+# Sent only for a run on a frozen model, which a site of 0.1.0 could not do, and would refuse for these keys.
+FROZEN_KEYS = ("model.frozen", *_numbers("adapt", AdaptConfig))
+
+
 def settings_of(config: Config) -> Settings:
-    return {key: operator.attrgetter(key)(config) for key in KEYS}
+    return {key: operator.attrgetter(key)(config) for key in (*KEYS, *(FROZEN_KEYS if config.model.frozen else ()))}
 
 
 def check_settings(settings: Settings) -> None:
     for key, value in settings.items():
-        if key not in KEYS:
+        if key not in KEYS + FROZEN_KEYS:
             raise Refusal(f"{key!r:.80} is not a setting that a site takes. Do both ends run the same jepaflow?")
         if key in NAMES and not (isinstance(value, str) and value in NAMES[key]):
             raise Refusal(f"{key}: a remote site runs only these, which are built in: {', '.join(sorted(NAMES[key]))}")
+    if settings.get("model.encoder") == "hf" and settings.get("model.objective") != "adapt":
+        raise Refusal("model.encoder: a remote site runs a published model only frozen, as the preset `adapt` does")
 
 
 def config_at_site(settings: Settings, site: SiteSettings) -> Config:

@@ -16,7 +16,9 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.site import SiteSettings
 from jepaflow.configs.support.files import write_atomically
+from jepaflow.configs.support.own_code import own_code
 from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.models.frozen.store import add_frozen, frozen_description, frozen_path
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.at_site import PreparedSite, PrepareRequest
 from jepaflow.tasks.data.cache.hashing import name_of
@@ -25,6 +27,7 @@ from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.site import ComparisonRequest, EvaluationRequest, Sums
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.remote.protocol import (
+    FROZEN_FILE,
     SELECTIONS,
     Compare,
     Failure,
@@ -69,11 +72,14 @@ class SiteWork:
         if isinstance(work, Prepare):
             return Response(order=request.id, prepared=self._prepare(request, work))
         if isinstance(work, Train):
+            self._receive_frozen(request, work)
             return Response(order=request.id, trained=self._train(request, work))
-        parts = (work.ours, work.theirs) if isinstance(work, Compare) else (work,)
-        requests = [self._evaluation(part) for part in parts]
-        self._fetch(request, [ref for part in parts for ref in (part.weights, part.readouts) if ref])
-        for readouts in filter(None, (part.readouts for part in parts)):
+        measures = (work.ours, work.theirs) if isinstance(work, Compare) else (work,)
+        for part in measures:
+            self._receive_frozen(request, part)
+        requests = [self._evaluation(part) for part in measures]
+        self._fetch(request, [ref for part in measures for ref in (part.weights, part.readouts) if ref])
+        for readouts in filter(None, (part.readouts for part in measures)):
             self._fetched.copy(readouts, self._scratch)
         job_request = ComparisonRequest(ours=requests[0], theirs=requests[1]) if requests[1:] else requests[0]
         ref = self._run(request, job_request, Sums).ref
@@ -200,6 +206,23 @@ class SiteWork:
             except BaseException:  # or every retry would find the same damaged copy
                 self._fetched.remove(ref)
                 raise
+
+    def _receive_frozen(self, request: Request, work: Work) -> None:
+        """Only those that the site's config accepts. The hash covers the network's description too."""
+        digest = config_at_site(work.settings, self._site).model.frozen
+        while digest:
+            if digest not in self._site.frozen_models:
+                raise Refusal(f"it does not accept this frozen model. To do so, add to its frozen_models: {digest}")
+            if not frozen_path(digest).exists():
+                if digest not in work.frozen:
+                    raise Refusal("the frozen model was not sent")
+                self._fetch(request, [ref := work.frozen[digest]])
+                add_frozen(self._fetched.get(ref).tensors[FROZEN_FILE].numpy().tobytes(), digest)
+                self._fetched.remove(ref)
+            described = frozen_description(digest).config
+            if own_code(described):
+                raise Refusal("the frozen model needs code that is not built in")
+            digest = described.model.frozen
 
     def _send(self, request: Request, store: Store, ref: str) -> None:
         store.copy(ref, SiteFolder(self._site.store, self._site.name).outputs(request.id, request.patience))

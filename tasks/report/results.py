@@ -53,6 +53,7 @@ def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], resul
         probes=plain(probing.probes),
         heads=plain(probing.head_scores),
         baselines=plain(probing.baselines),
+        distillation=plain(probing.distillation),
         spectral=plain(trained.spectral) if trained else {},
         recoverability=plain(trained.recoverability.clean()) if trained and trained.recoverability else {},
         champion=plain(registration.comparison) if registration else None,
@@ -91,7 +92,10 @@ def _verdict(history: Sequence[RoundRecord], results: Results) -> tuple[Status, 
         cause = results.findings[0]
         return "aborted", f"Stopped in round {history[-1].round}, with the last good weights kept: {cause.cause}."
     if results.registration:
-        return "promoted" if results.registration.promoted else "registered", results.registration.comparison.reason
+        heads, reason = results.probing.heads, results.registration.comparison.reason
+        if heads and heads[0].features == "published":
+            reason += " The frozen model as published scored best on the labels, so that is what is registered."
+        return "promoted" if results.registration.promoted else "registered", reason
     checks = results.verification.checks
     worst = [check for result in ("fail", "inconclusive") for check in checks if check.result == result]
     # Where all is inconclusive, the last check is the one that says how much data is needed.

@@ -10,6 +10,7 @@ from jepaflow.tasks.run.summary import METRIC_NAMES
 
 HEAD_COLUMNS = ("label", "head on", "metric", "score", "95% interval", "scored on")
 PROBE_KINDS = {"few_label": "few labels", "linear": "linear", "knn": "kNN", "ridge": "ridge"}
+DISTILLATION_COLUMNS = ("model", "head's score", "parameters", "images a second")
 PROBE_COLUMNS = ("label", "probe", "trained", "95% interval", "untrained", "raw input", "scored on")
 
 
@@ -68,3 +69,17 @@ def finding_title(finding: Mapping[str, Any]) -> str:
     where = "" if finding["site"] is None else f" at {finding['site']}"
     since = "" if finding["step"] is None else f" since step {finding['step']}"
     return f"{finding['cause']}{kind}{where}{since}"
+
+
+def probe_columns(baselines: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
+    """An adapted model's `untrained` figures are those of the frozen model."""
+    frozen = any(baseline["name"].startswith("frozen") for baseline in baselines)
+    return tuple("frozen" if frozen and column == "untrained" else column for column in PROBE_COLUMNS)
+
+
+def distillation_rows(models: Sequence[Mapping[str, Any]], heads: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    metric = heads[0]["metric"] if heads else ""
+    return [
+        [each["name"], figure(each["value"], metric), f"{each['parameters']:,}", f"{each['samples_a_second']:,.0f}"]
+        for each in models
+    ]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 
 import numpy as np
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from jepaflow.configs.loading import config_yaml
@@ -30,13 +30,9 @@ class StartingPoint(Value):
     source: str
 
     def save(self, folder: RunFolder, weights: Mapping[str, Tensor], seen: np.ndarray | None) -> None:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        save_file(dict(weights), folder.path / WEIGHTS)
+        save_initial_weights(folder, weights)
         if seen is not None:
             np.save(folder.path / SEEN, seen)
-
-    def weights(self, folder: RunFolder) -> dict[str, Tensor]:
-        return load_file(folder.path / WEIGHTS)
 
     def seen(self, folder: RunFolder) -> np.ndarray | None:
         """The keys of the samples that these weights were trained on; None if only their hold-out rule tells."""
@@ -80,3 +76,14 @@ def save_run(folder: RunFolder, run: Run) -> None:
 @functools.lru_cache(maxsize=4)
 def load_run(folder: RunFolder) -> Run:
     return Run.read(folder.start)
+
+
+def save_initial_weights(folder: RunFolder, weights: Mapping[str, Tensor]) -> None:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    write_atomically(folder.path / WEIGHTS, save(dict(weights)))
+
+
+def load_initial_weights(folder: RunFolder, run: Run) -> dict[str, Tensor]:
+    """Those of a warm start, or with a fitted adapter; otherwise as the seed draws them."""
+    saved = run.starting_point or (folder.path / WEIGHTS).exists()
+    return load_file(folder.path / WEIGHTS) if saved else run.untrained().weights()

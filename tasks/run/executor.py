@@ -9,6 +9,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.text import listed
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.run.jobs import job_function
 
 Reply = TypeVar("Reply", bound=Value)
 
@@ -41,7 +42,11 @@ MAX_SITES_AT_ONCE = 1024
 
 class TooFewAnswers(OSError):
     def __init__(self, job: str, failures: Mapping[str, SiteFailure]) -> None:
-        super().__init__(listed((f"{site} could not {job}: {why}".rstrip(".") for site, why in failures.items()), 3))
+        super().__init__(
+            listed(
+                (f"{site} could not {job.replace('_', ' ')}: {why}".rstrip(".") for site, why in failures.items()), 3
+            )
+        )
         self.failures = failures
 
 
@@ -80,3 +85,16 @@ def ask_each(
         return answers(job, {site: outcome.result() for site, outcome in asked.items()}, quorum)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, closing the executor ends them
+
+
+class InProcess:
+    """An Executor that does each job in the calling thread."""
+
+    def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None, site: str = "") -> Reply:
+        return reply.model_validate(job_function(job)(request, lambda: None))
+
+    def limit(self, workers: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -23,6 +23,7 @@ class SiteJob(NamedTuple):
 JOBS = {
     "prepare": SiteJob("jepaflow.tasks.data.at_site:prepare_site", "prepare"),
     "train": SiteJob("jepaflow.tasks.federation.site:train_site", "train"),
+    "cache_features": SiteJob("jepaflow.tasks.evaluation.frozen_features:features_at_site", "measure"),
     "evaluate": SiteJob("jepaflow.tasks.evaluation.site:evaluate_site", "measure"),
     "compare": SiteJob("jepaflow.tasks.evaluation.site:compare_at_site", "compare"),
     "count_labels": SiteJob("jepaflow.tasks.evaluation.head_sums:count_labels", "measure"),

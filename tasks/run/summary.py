@@ -30,6 +30,7 @@ class Summary(Value):
     probes: list[Fields]
     heads: list[Fields] = []
     baselines: list[Fields] = []
+    distillation: list[Fields] = []
     spectral: Fields
     recoverability: Fields
     champion: Fields | None

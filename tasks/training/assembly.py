@@ -9,10 +9,10 @@ from typing import Protocol
 import torch
 
 from jepaflow.configs.schema import Config
-from jepaflow.models.batch import Batch
+from jepaflow.models.batch import Batch, SampleSource
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective, Precision
-from jepaflow.tasks.training.batches import SampleOrder, SampleSource
+from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.device import autocast
 from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.optimizers.base import SUBMISSION, build_optimizer, is_submission
@@ -73,11 +73,11 @@ def assemble(
     """`objective` is on its device already. `heartbeat` is called before each batch."""
     device = next(objective.parameters()).device
     order = SampleOrder(len(samples), batch_size or config.train.batch_size, seeds.order)
-    casting = autocast(precision, device)
+    casting, batches = autocast(precision, device), objective.training_batches(samples)
 
     def batch(step: int) -> Batch:
         heartbeat()
-        return samples.batch(order.rows(step)).to(device)
+        return batches(order.rows(step)).to(device)
 
     if is_submission(config.train.optimizer):
         context = SubmissionContext(spec, len(samples), batch, total_steps, seeds.submission, casting, scoring)

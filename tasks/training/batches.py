@@ -1,24 +1,10 @@
-"""What training asks of a body of samples, and which of them each step trains on."""
+"""Which samples a step trains on."""
 
 import functools
-from typing import Protocol
 
 import numpy as np
 
-from jepaflow.models.batch import Batch
 from jepaflow.models.seeding import seed_for
-
-
-class SampleSource(Protocol):
-    @property
-    def ids(self) -> np.ndarray: ...
-
-    @property
-    def groups(self) -> np.ndarray: ...
-
-    def __len__(self) -> int: ...
-
-    def batch(self, rows: np.ndarray) -> Batch: ...
 
 
 class SampleOrder:

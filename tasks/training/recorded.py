@@ -12,14 +12,13 @@ from torch import Tensor
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.training import Injection
-from jepaflow.models.batch import Batch
+from jepaflow.models.batch import Batch, SampleSource
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.tasks.faults.recording.recorder import Recorder
 from jepaflow.tasks.faults.recording.representation import mean_cosine
 from jepaflow.tasks.faults.recording.split import duplicates
 from jepaflow.tasks.faults.trace import Coverage, Overlap, Trace
 from jepaflow.tasks.training import loop
-from jepaflow.tasks.training.batches import SampleSource
 from jepaflow.tasks.training.injection.registry import inject_faults
 from jepaflow.tasks.training.loop import Step, Training
 from jepaflow.tasks.training.optimizers.base import Optimizer, StepContext

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.text import listed
 from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.models.objectives.adapt import Adapt
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.evaluation.agreement import Agreement
 from jepaflow.tasks.evaluation.candidate import candidate_of
@@ -74,7 +75,8 @@ def verify(
         _no_critical(findings),
         *(_at_least(*check, samples=held_out.samples) for check in measured),
         *structure,
-        gain_check(gain),
+        # A frozen model as published is worth serving, and is served if the labels prefer it.
+        *([] if isinstance(objective, Adapt) else [gain_check(gain)]),
         *([gain_check(over_start, "gain_over_start", "at the start")] if over_start else []),
     )
     passed = all(check.result == "pass" for check in checks)

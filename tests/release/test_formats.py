@@ -37,6 +37,7 @@ FORMATS = READ_AS_VALUES | {
     "a trace": "tasks.faults.trace:Trace",
     "prepared data": "tasks.data.cache.dataset:Description",
     "an export": "tasks.registry.card:ExportMetadata",
+    "a frozen model": "models.frozen.store:FrozenDescription",
     "a champion's move": "tasks.registry.champion:Move",
     "a site's config": "configs.site:SiteSettings",
     "a site's ledger": "tasks.remote.ledger:Line",
@@ -61,7 +62,7 @@ def number_of(name):
 def test_the_reference_lists_every_format_with_its_number(page):
     rows = re.findall(r"^\| (.+?) \| (\d+) \|", page.partition("## Stored formats")[2], re.MULTILINE)
     assert {what: int(number) for what, number in rows} == {what: number_of(name) for what, name in FORMATS.items()}
-    sources = [path for folder in ("configs", "flows", "tasks") for path in (ROOT / folder).rglob("*.py")]
+    sources = [path for folder in ("configs", "flows", "models", "tasks") for path in (ROOT / folder).rglob("*.py")]
     numbered = [path for path in sources if re.search(r"^(    format: .*[=\]]|FORMAT = )", path.read_text(), re.M)]
     modules = {".".join(path.relative_to(ROOT).with_suffix("").parts) for path in numbered}
     assert modules == {name.partition(":")[0] for name in FORMATS.values()} | NOT_READ_ALONE

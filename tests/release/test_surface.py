@@ -32,7 +32,7 @@ from jepaflow.models.encoders.registry import ENCODERS
 from jepaflow.models.objectives.registry import OBJECTIVES
 from jepaflow.tasks.cleanup.webhook import Notice
 from jepaflow.tasks.evaluation.head import Head
-from jepaflow.tasks.evaluation.head_scores import BaselineScore, HeadScore
+from jepaflow.tasks.evaluation.head_scores import BaselineScore, HeadScore, ModelCost
 from jepaflow.tasks.evaluation.probes import Probe
 from jepaflow.tasks.evaluation.scores import Gain
 from jepaflow.tasks.evaluation.spectral.measures import SpectralMeasures
@@ -57,7 +57,8 @@ PAGE = (ROOT / "docs" / "reference.md").read_text().splitlines()
 # Other parts of jepaflow call these, so they have no underscore. They are promised to nobody.
 INTERNAL = {
     *("Model.__init__", "Watch.__init__", "Watch.trace", "Objective.embedder", "Objective.roles", "Objective.weights"),
-    *("Embedder.embed_noisy", "Embedder.normalise", "Embedder.pool"),
+    *("Embedder.embed_noisy", "Embedder.normalise", "Embedder.pool", "Batch.take"),
+    *("Objective.fitted_modules", "Objective.training_batches"),
 }
 RECORDS = {
     "summary": Summary,
@@ -67,6 +68,7 @@ RECORDS = {
     "probes": Probe,
     "heads": HeadScore,
     "baselines": BaselineScore,
+    "distillation": ModelCost,
     "spectral": SpectralMeasures,
     "champion": ChampionComparison,
     "faults": Finding,

@@ -10,6 +10,7 @@ from typing import Any
 
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.configs.loading import load_config
+from jepaflow.configs.model import ON_FROZEN
 from jepaflow.configs.schema import Config
 from jepaflow.configs.search_space import parse_grid, point_overrides, read_search_space
 from jepaflow.configs.support.errors import InputError
@@ -78,6 +79,7 @@ def needs_rounds(points: Sequence[Point]) -> bool:
     return any(
         federation(point.config.federation) != federation(FederationConfig())
         or point.config.inject
+        or point.config.model.objective in ON_FROZEN
         or point.config.model.init != "scratch"
         or point.config.train.ranks > 1
         or any(key.startswith(("federation", "sharding.")) for key in point.settings)

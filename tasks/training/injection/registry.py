@@ -9,8 +9,8 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import resolve
 from jepaflow.configs.training import Injection
+from jepaflow.models.batch import SampleSource
 from jepaflow.models.encoders.base import Encoder
-from jepaflow.tasks.training.batches import SampleSource
 from jepaflow.tasks.training.loop import Training
 
 WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d)

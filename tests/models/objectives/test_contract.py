@@ -6,10 +6,15 @@ import functools
 import pytest
 import torch
 
+from jepaflow.configs.loading import load_config
+from jepaflow.configs.model import ModelConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import resolve
 from jepaflow.models.batch import Batch
+from jepaflow.models.encoders.hugging_face import HuggingFace
+from jepaflow.models.frozen.backbone import store_backbone
+from jepaflow.models.frozen.store import FrozenDescription, store_frozen
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Role
 from jepaflow.models.objectives.registry import OBJECTIVES, build_objective
@@ -20,7 +25,7 @@ SPECS = {
 }
 TINY = {"width": 16, "depth": 2, "heads": 2, "pred_width": 8, "pred_depth": 1, "projector": (16, 8), "ema": (0.9, 1)}
 PATCH = {"image": 4, "signal": 20}
-ONLY_ENCODERS = {"ijepa": ["vit"], "spectral": ["convnet"]}
+ONLY_ENCODERS = {"ijepa": ["vit"], "spectral": ["convnet"], "adapt": ["hf"]}
 SAMPLES = 6
 
 
@@ -56,8 +61,20 @@ def spec(case):
 
 
 @pytest.fixture
-def build(case, spec):
-    return lambda seed=0: build_objective(config_for(*case, seed), spec)
+def build(case, spec, tmp_path, monkeypatch):
+    monkeypatch.setenv("JEPAFLOW_WORKSPACE", str(tmp_path))
+    frozen = None
+    if case[0] == "adapt":
+        vit = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4, "num_channels": 1}
+        architecture = vit | {"model_type": "dinov2", "image_size": 16}
+        network = HuggingFace(ModelConfig(architecture=architecture), spec)
+        frozen = store_backbone(architecture, spec, network.state_dict())
+    elif case[0] == "distill":
+        teacher = config_for("lejepa", "convnet", seed=9)
+        description = FrozenDescription(config=teacher, spec=spec, features=TINY["width"])
+        frozen = store_frozen(description, build_objective(teacher, spec).weights())
+    changes = {"model.frozen": frozen} | ({"model.projector": (16, 16)} if case[0] == "distill" else {})
+    return lambda seed=0: build_objective(load_config(config_for(*case, seed), changes), spec)
 
 
 def take_step(objective, batch, seed=0, precision=contextlib.nullcontext):
@@ -144,6 +161,7 @@ def test_every_embedder_exports_with_a_dynamic_batch(build, spec):
     embedders = build().eval().embedders()
     assert next(iter(embedders.values())).channels == spec.channels
     for embedder in embedders.values():
+        embedder.encoder.include_frozen()
         x = batch_for(spec).x[:, [spec.channels.index(channel) for channel in embedder.channels]]
         exported = torch.export.export(embedder, (x[:2],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)).module()
         embeddings, tokens = embedder(x)

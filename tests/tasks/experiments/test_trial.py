@@ -4,6 +4,7 @@ import time
 import pytest
 
 from jepaflow.configs.loading import WORKLOADS, load_workload
+from jepaflow.configs.model import ON_FROZEN
 from jepaflow.configs.support.errors import InputError
 from jepaflow.models.objectives.registry import OBJECTIVES
 from jepaflow.tasks.data.prepare import prepare_data
@@ -29,9 +30,11 @@ def prepared(tmp_path_factory):
     return config_and_data
 
 
-def test_every_objective_is_a_workload_with_a_target():
+def test_every_objective_that_needs_no_frozen_model_is_a_workload_with_a_target():
     configs = [load_workload(name) for name in WORKLOADS]
-    assert {config.model.objective for config in configs if not config.workload.network} == OBJECTIVES.keys()
+    assert {config.model.objective for config in configs if not config.workload.network} == OBJECTIVES.keys() - {
+        *ON_FROZEN
+    }
     assert [config.name for config in configs if config.workload.target is not None] == list(WORKLOADS)
 
 

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from jepaflow.configs.model import ON_FROZEN
 from jepaflow.configs.support.names import resolve
 from jepaflow.configs.training import Injection
 from jepaflow.models.objectives.registry import OBJECTIVES
@@ -179,7 +180,7 @@ def test_honest_sites_are_accepted_and_their_rounds_applied(small_federation, si
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", [name for name in OBJECTIVES if name != "lejepa"])
+@pytest.mark.parametrize("objective", [name for name in OBJECTIVES if name not in ("lejepa", *ON_FROZEN)])
 def test_every_objective_is_screened(small_federation, objective, request):
     changes, preset = {"model.objective": objective, "train.batch_size": 16, "model.pred_depth": 1}, "digits"
     if resolve(objective, OBJECTIVES, "model.objective").input_kind == "signal":

@@ -14,8 +14,9 @@ from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
+from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
 from jepaflow.tasks.evaluation.probes import run_probes
-from jepaflow.tasks.evaluation.site import compare_at_site, evaluate_site
+from jepaflow.tasks.evaluation.site import evaluate_site
 from jepaflow.tasks.federation.attempts import round_requests
 from jepaflow.tasks.federation.rounds import close_round, open_journal
 from jepaflow.tasks.federation.screening.screen import screen
@@ -24,6 +25,7 @@ from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.registry.opening import open_folder
 from jepaflow.tasks.registry.promotion import register
 from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.executor import InProcess
 from jepaflow.tasks.run.journal import read_journal
 from jepaflow.tasks.verification.gate import run_gate
 
@@ -36,18 +38,13 @@ DIGITS = {
 }
 
 
-class Here:
-    def call(self, job, request, reply, deadline, site=""):
-        assert job == "compare"
-        return compare_at_site(request, lambda: None)
-
-
 class Trained:
     def __init__(self, config):
         init = resolve_init(config)
         data = prepare_data(init.config, Workspace.current().cache, spec=init.spec)
         self.folder = folder = open_folder(init, data)
         self.run = run = load_run(folder)
+        prepare_frozen(folder, run, InProcess())
         history = [open_journal(folder, run)]
         replies = [train_site(request, lambda: None) for request in round_requests(folder, run, history)[0]]
         self.last = close_round(folder, run, screen(folder, run, history, replies), [], time.time())
@@ -61,14 +58,16 @@ class Trained:
             return merge_evaluation(candidate, self.run.data, sums, str(self.folder.scratch))
 
         measured = evaluate(self.candidate), evaluate(self.candidate.untrained())
-        return {check.name: check for check in run_gate(self.folder, *measured, self.probing.gain, [], Here()).checks}
+        return {
+            check.name: check for check in run_gate(self.folder, *measured, self.probing.gain, [], InProcess()).checks
+        }
 
     def register(self, *, promote=True, beaten=False, executor=None):
         """Most models here have barely trained. Unless `beaten`, they are registered as if no baseline were better."""
         probing = self.probing if beaten else replace(self.probing, beaten=None)
         config = load_config(self.run.config, {"registry.promote": promote})
         run = self.run.model_copy(update={"config": config})
-        return register(self.folder, run, self.last, executor or Here(), probing)
+        return register(self.folder, run, self.last, executor or InProcess(), probing)
 
 
 @pytest.fixture(scope="session")
@@ -93,7 +92,7 @@ def lab(registry_folder):
         yield SimpleNamespace(
             config=config,
             train=lambda *how, **size: Trained(config(*how, **size)),
-            here=Here(),
+            here=InProcess(),
             images=images,
             labels=digits.target,
         )

@@ -17,6 +17,7 @@ from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.inputs import read_inputs
 from jepaflow.tasks.registry import to_safetensors
 from jepaflow.tasks.registry.versions import load_model
+from jepaflow.tasks.run.description import load_initial_weights
 from jepaflow.tasks.tracking.client import mlflow_client
 
 pytestmark = pytest.mark.slow
@@ -129,7 +130,7 @@ def test_an_exported_file_is_a_start_with_its_preprocessing_and_split(classifier
     edited = {"model.init": path, "model.width": 48, "data.image_size": 8, "data.holdout": 0.5, "train.lr": 1e-9}
     child = lab.train("child", edited, count=1200)
     assert (child.run.data.spec, child.run.data.holdout_rule.share) == (classifier.run.data.spec, 0.2)
-    start, parent = child.run.starting_point.weights(child.folder), classifier.candidate.load().weights()
+    start, parent = load_initial_weights(child.folder, child.run), classifier.candidate.load().weights()
     same = {name for name in parent if parent[name].equal(start[name]) and parent[name].ndim > 1}
     assert same == {name for name in parent if name.startswith("backbone") and parent[name].ndim > 1}
 

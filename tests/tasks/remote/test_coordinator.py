@@ -8,18 +8,23 @@ import numpy as np
 import pytest
 
 from jepaflow.configs.evaluation import VerificationConfig
+from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.audit.audit import audit
 from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
+from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
 from jepaflow.tasks.evaluation.head_sums import Labelled, feature_sets
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import declared_first, probe_at_sites
 from jepaflow.tasks.evaluation.site import Sums
 from jepaflow.tasks.federation.attempts import site_request
 from jepaflow.tasks.federation.findings import run_findings
+from jepaflow.tasks.federation.planning import plan_run
+from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.remote import server
 from jepaflow.tasks.remote.coordinator import RemoteExecutor
 from jepaflow.tasks.remote.keys import public_text
@@ -243,3 +248,17 @@ def test_a_config_that_no_site_would_take_is_refused_at_once(study, changes, sai
 def test_two_sites_cannot_share_a_key(study):
     with pytest.raises(InputError, match="north and south have the same key"):
         RemoteExecutor(study.config({"federation.sites.south.key": public_text(study.keys["north"])}))
+
+
+def test_a_site_runs_only_the_frozen_models_that_its_own_config_names(study, tiny_vit):
+    init = resolve_init(study.config({"model.objective": "adapt", "model.init": tiny_vit, "data.image_size": 32}))
+    digest = init.config.model.frozen
+    with (
+        study.serving("north", frozen_models=[digest]),
+        study.serving("south"),
+        contextlib.closing(RemoteExecutor(init.config)) as executor,
+    ):
+        run = plan_run(init.config, prepare_run(init.config, executor, spec=init.spec))
+        run = run.model_copy(update={"config": load_config(run.config, {"federation.quorum": 1.0})})
+        with pytest.raises(InputError, match=f"^south could not .* frozen_models: {digest}"):
+            prepare_frozen(Workspace.current().run_folder("0" * 32), run, executor)

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from jepaflow.configs.model import ON_FROZEN
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.torchrun import JOINED
@@ -53,7 +54,7 @@ def gap(ours, theirs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OBJECTIVES)
+@pytest.mark.parametrize("name", [name for name in OBJECTIVES if name not in ON_FROZEN])
 def test_two_uneven_ranks_give_the_outcome_and_gradient_of_one_for_half_the_work(name):
     outcome, gradient, rows = leading("gradients", name, 2)
     alone, whole, all_rows = rank_jobs.gradients(name, RankContext())

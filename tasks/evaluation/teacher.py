@@ -1,0 +1,58 @@
+"""A student beside its teacher: what each scores, weighs and costs."""
+
+import functools
+import math
+
+import numpy as np
+import torch
+
+from jepaflow.models.embedder import Embedder
+from jepaflow.models.frozen.model import samples_a_second
+from jepaflow.models.objectives.distill import Distill
+from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
+from jepaflow.tasks.evaluation.head import EMBEDDING
+from jepaflow.tasks.evaluation.head_scores import ModelCost
+from jepaflow.tasks.evaluation.probes import Probing, as_labelled, labelled_pool
+
+BATCH_SIZE = 256
+
+
+def student_and_teacher(candidate: Candidate, data: PreparedData, probing: Probing) -> tuple[ModelCost, ...]:
+    """Empty for any other objective. Speeds are of the networks alone, on this machine."""
+    if candidate.config.model.objective != "distill":
+        return ()
+    objective = candidate.load()
+    assert isinstance(objective, Distill)
+    student, teacher, device = objective.embedder(), objective.teacher, next(objective.parameters()).device
+    served = teacher.load().eval()
+    served.encoder.include_frozen()
+    head = probing.head_scores[0] if probing.heads else None
+    values = (
+        head and head.value,
+        _teacher_score(objective, candidate, data, head.target) if head and data.readable else None,
+    )
+    return tuple(
+        ModelCost(
+            name=name,
+            value=value,
+            parameters=sum(parameter.numel() for parameter in model.parameters()),
+            samples_a_second=samples_a_second(functools.partial(_embed, model), spec, device),
+        )
+        for name, model, spec, value in zip(
+            ("student", "teacher"), (student, served.to(device)), (data.spec, teacher.spec), values, strict=True
+        )
+    )
+
+
+def _teacher_score(objective: Distill, candidate: Candidate, data: PreparedData, target: str) -> float:
+    pool, protocols = labelled_pool(data, candidate.config.verification)
+    batches = (pool.batch(places) for places in np.array_split(np.arange(len(pool)), math.ceil(len(pool) / BATCH_SIZE)))
+    features = {EMBEDDING: torch.cat([objective.teacher.targets(batch) for batch in batches]).numpy()}
+    labelled = as_labelled(protocols, pool.column(lambda samples: samples.held_out))
+    return cross_validate(InMemory(labelled, features), labelled.targets)[target].scores.mean
+
+
+def _embed(embedder: Embedder, x: torch.Tensor) -> torch.Tensor:
+    return embedder(x)[0]
