@@ -29,9 +29,9 @@ from jepaflow.models.frozen.model import samples_a_second
 from jepaflow.models.frozen.store import frozen_path
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.images.idx import read_array
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.registry.published import load_published
 from jepaflow.tasks.registry.versions import load_model

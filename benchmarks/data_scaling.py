@@ -74,7 +74,7 @@ def train(config: Config, data: PreparedData, workspace: str) -> tuple[float, fl
     """Microseconds to read a shuffled batch, and the anonymous memory after reading every sample and training."""
     from harness import train_in_process
 
-    from jepaflow.tasks.data.cache.selections import Samples
+    from jepaflow.tasks.data.samples import Samples
 
     os.environ["JEPAFLOW_WORKSPACE"] = workspace
     samples = Samples(data.sites[0].train)

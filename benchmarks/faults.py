@@ -17,8 +17,8 @@ import torch
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.experiments.drill.cases import HEALTHY, WORKLOADS, Pair
 from jepaflow.tasks.experiments.drill.plan import plan
 from jepaflow.tasks.experiments.drill.score import cured, score

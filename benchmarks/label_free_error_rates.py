@@ -26,9 +26,9 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.agreement import Agreement, agreement_sums, embed_versions
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.verification.checks import gain_check

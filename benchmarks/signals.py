@@ -27,10 +27,11 @@ from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.base import Objective
-from jepaflow.tasks.data.cache.selections import Samples, read_selection, write_selection
+from jepaflow.tasks.data.cache.selections import read_selection, write_selection
 from jepaflow.tasks.data.partition import assign_sites
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData, SiteData
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.scores import Scores, paired_gain
 

@@ -15,9 +15,9 @@ from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.statistics.moments import Moments
 from jepaflow.models.statistics.spectrum import principal_axes
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.spectral.recoverability import recoverability, recoverability_sums
 
 OVERRIDES = {

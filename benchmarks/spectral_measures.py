@@ -16,9 +16,9 @@ from jepaflow.configs.model import ViewsConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.protocol import standardised
 from jepaflow.tasks.evaluation.spectral.measures import spectral_measures, spectral_sums

@@ -12,8 +12,8 @@ from torch import Tensor
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.spectral.measures import CHUNK, FeatureMoments, spectral_measures
 from jepaflow.tasks.evaluation.spectral.recoverability import recoverability, recoverability_sums
 

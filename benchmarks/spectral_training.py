@@ -11,8 +11,8 @@ from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.training.batches import SampleOrder
 from jepaflow.tasks.training.loop import Training, train
 from jepaflow.tasks.training.optimizers.base import build_optimizer

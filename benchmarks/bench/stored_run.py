@@ -6,7 +6,7 @@ from fashion_probe import probe_accuracies
 
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.objectives.base import Objective
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.run.description import load_run
 from jepaflow.tasks.run.journal import read_journal

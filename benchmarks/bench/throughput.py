@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench.peer_venv import run_peer
 from jepaflow.configs.support.workspace import Workspace
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.run.description import Run, load_run
 from jepaflow.tasks.run.journal import read_journal
 

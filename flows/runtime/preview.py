@@ -16,9 +16,10 @@ from jepaflow.flows.runtime.progress import describe_plan, duration
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.adapt import Adapt
 from jepaflow.models.objectives.distill import Distill
-from jepaflow.tasks.data.cache.selections import Samples, read_selection, write_selection
+from jepaflow.tasks.data.cache.selections import read_selection, write_selection
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.registry.opening import plan_from
 from jepaflow.tasks.run.description import Run

@@ -7,7 +7,7 @@ import numpy as np
 from jepaflow.configs.support.errors import InputError, IntegrityError
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.audit.objects import Check
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.aggregation import combine
 from jepaflow.tasks.federation.attempts import site_request
 from jepaflow.tasks.federation.site import train_locally

@@ -12,7 +12,7 @@ from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.journal import RoundRecord

@@ -9,8 +9,8 @@ from jepaflow.models.frozen.store import frozen_description
 from jepaflow.models.objectives.adapt import Adapt
 from jepaflow.models.objectives.distill import Teacher
 from jepaflow.models.statistics.moments import Moments
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest, Sums
 from jepaflow.tasks.run.description import Run, save_initial_weights

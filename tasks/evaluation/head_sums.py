@@ -11,8 +11,8 @@ from scipy import special
 
 from jepaflow.models.statistics.moments import Moments
 from jepaflow.tasks.data.cache.hashing import key_of
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import SiteData, Target
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cell_size import as_sent, buckets_of, in_large_cell, whole_cells
 from jepaflow.tasks.evaluation.head import EMBEDDING, HeadSums

@@ -9,8 +9,8 @@ import torch
 
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import Target
+from jepaflow.tasks.data.samples import Samples
 
 BATCH_SIZE = 128
 

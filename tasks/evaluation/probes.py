@@ -16,8 +16,8 @@ from jepaflow.configs.evaluation import VerificationConfig
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import suggestion
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import PreparedData, Target
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cross_validation import InMemory, Validated, cross_validate, validate_at_sites
 from jepaflow.tasks.evaluation.head import Head

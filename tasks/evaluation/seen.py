@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from jepaflow.configs.support.workspace import RunFolder
-from jepaflow.tasks.data.cache.selections import Samples, read_selection, write_selection
+from jepaflow.tasks.data.cache.selections import read_selection, write_selection
 from jepaflow.tasks.data.prepared import PreparedData, Selection, SiteData
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.run.description import Run
 
 NOTHING = np.empty(0, np.int64)

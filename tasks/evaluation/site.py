@@ -7,8 +7,8 @@ import torch
 from jepaflow.configs.section import Value
 from jepaflow.configs.sharding import ShardingConfig
 from jepaflow.models.objectives.base import Objective
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import SiteData, Target
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.agreement import MAX_SAMPLES, agreement_sums, embed_versions
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cell_size import as_sent, whole_cells

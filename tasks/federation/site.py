@@ -10,7 +10,7 @@ from jepaflow.configs.section import Value
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.objectives.base import Objective, Role, names_with_role
 from jepaflow.models.seeding import seed_for
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.injection import claimed_samples, corrupt, distorted, failing, repeated, site_faults
 from jepaflow.tasks.federation.update import Claim, Tensors, Update, pack, sent_layout
 from jepaflow.tasks.run.description import Run, load_run

@@ -4,7 +4,7 @@ import torch
 
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.workspace import RunFolder
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate, candidate_of
 from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.evaluation.pool import Pool

@@ -80,8 +80,7 @@ def compare_with_champion(
         sides = [(model, prepared_for(model)) for model in (ours.model, theirs.model)]
         if len({tuple(site.holdout.count for site in prepared.sites) for _, prepared in sides}) > 1:
             return _not_comparable("it cuts this data into other samples")
-        both = seen if seen is None or ours.seen is None else np.union1d(seen, ours.seen)
-        paired = PairedComparison(sides[0], sides[1], both, scratch, threads, executor, own_head)
+        paired = PairedComparison(sides[0], sides[1], scratch, threads, executor, own_head)
         if (gain := paired.gain()) is None:
             return _not_comparable("it has another objective, and too few samples have labels to compare both by")
         similarity = paired.label_free.cka()

@@ -156,10 +156,8 @@ def run_gate(
     start, over_start = candidate.untrained(), None
     if run.starting_point:
         start = candidate.model_copy(update={"weights": history[0].result})
-        seen, scratch = run.starting_point.seen(folder), str(folder.scratch)
-        paired = PairedComparison(
-            (candidate, run.data), (start, run.data), seen, scratch, run.environment.threads, executor
-        )
+        scratch = str(folder.scratch)
+        paired = PairedComparison((candidate, run.data), (start, run.data), scratch, run.environment.threads, executor)
         over_start = paired.gain()
     verification = verify(candidate.load(), start.load(), trained, untrained, probe_gain, findings, over_start)
     if not trained.absent:

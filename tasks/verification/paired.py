@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.evaluation.label_free import LabelFreeComparison, Side
 from jepaflow.tasks.evaluation.probes import validate_heads
@@ -21,7 +19,6 @@ class PairedComparison:
 
     ours: Side
     theirs: Side
-    seen: np.ndarray | None
     scratch: str
     threads: int
     executor: Executor

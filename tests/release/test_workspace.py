@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import jepaflow
 from jepaflow.configs.loading import load_config
 from jepaflow.tasks.cleanup.skipping import Inputs, NothingToDo
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.seen import trained_on
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.federation.attempts import site_request

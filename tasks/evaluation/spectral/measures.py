@@ -25,7 +25,7 @@ from jepaflow.models.statistics.spectrum import (
     power_law_slope,
     principal_axes,
 )
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 
 # Enough rows that their outer products cost more than merging them does.
 CHUNK = 256

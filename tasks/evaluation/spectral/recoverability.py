@@ -17,8 +17,8 @@ from jepaflow.models.embedder import Embedder
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.seeding import seed_for
 from jepaflow.models.statistics.moments import Moments
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import Target
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.cell_size import in_large_cell
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES
 from jepaflow.tasks.evaluation.spectral.attributes import (

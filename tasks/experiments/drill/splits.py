@@ -11,8 +11,8 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.experiments.drill.cases import Case
 
 MAX_TRAINING, MAX_HELD_OUT = 4000, 400

@@ -11,8 +11,8 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.two_signals import SIGNALS
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepared import PreparedData, Target
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import declared_first
 from jepaflow.tasks.experiments.algoperf.planning import Noise

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from jepaflow.models.objectives.base import Outcome
 from jepaflow.models.seeding import seed_for
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.training.device import device_here
 

@@ -10,8 +10,8 @@ from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.files import locked
 from jepaflow.tasks.cleanup.skipping import NothingToDo, record_skip
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.tracking.client import experiment_id, mlflow_client
 
 CONFIG = load_config("digits")

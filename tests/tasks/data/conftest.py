@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from jepaflow.configs.schema import Config
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 
 
 @pytest.fixture

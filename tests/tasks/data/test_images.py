@@ -13,9 +13,9 @@ from PIL import Image
 from jepaflow.configs.data import DataConfig
 from jepaflow.configs.support.errors import InputError
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.images import idx
 from jepaflow.tasks.data.inputs import read_inputs
+from jepaflow.tasks.data.samples import Samples
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (10, 14, 3), dtype=np.uint8)
 GREY = COLOUR[..., 0]

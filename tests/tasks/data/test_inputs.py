@@ -6,9 +6,9 @@ from PIL import Image
 
 from jepaflow.configs.data import DataConfig
 from jepaflow.configs.support.errors import InputError
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.figures import data_figure, sample_pictures
 from jepaflow.tasks.data.inputs import read_inputs
+from jepaflow.tasks.data.samples import Samples
 
 
 def read(source, spec, channels=None, **config):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from jepaflow.configs.support.errors import InputError
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.labels.table_labels import as_column
+from jepaflow.tasks.data.samples import Samples
 
 FILES = ["a/007.png", "a/008.png", "b/Été.png", "b/010.png"]
 LABELS = dict(zip(FILES[:3], ["cat", "dog", "cat"], strict=True))

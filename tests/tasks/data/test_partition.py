@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.configs.support.errors import InputError
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.partition import assign_sites
+from jepaflow.tasks.data.samples import Samples
 
 GROUPS = np.arange(4000)
 SIDES = GROUPS % 7 == 0

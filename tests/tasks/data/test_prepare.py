@@ -11,7 +11,7 @@ from PIL import Image
 
 from jepaflow.configs.support.errors import InputError
 from jepaflow.models.inputs import Resize
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 
 FLAT = [f"{index:02}.png" for index in range(30)]
 CLASSES = [f"{'cat' if index % 2 else 'dog'}/{index:02}.png" for index in range(30)]

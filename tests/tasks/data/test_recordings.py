@@ -10,8 +10,8 @@ import wfdb
 from jepaflow.configs.data import DataConfig
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.data.signals import signal_csv
 from jepaflow.tasks.data.signals.modality import Recordings
 from jepaflow.tasks.data.signals.recording import Stream, find_channel

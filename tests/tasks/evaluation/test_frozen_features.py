@@ -14,8 +14,8 @@ from jepaflow.models.frozen import model as frozen
 from jepaflow.models.frozen.store import frozen_path, frozen_shapes
 from jepaflow.models.objectives.adapt import neighbours
 from jepaflow.tasks.cleanup.removal import remove_runs
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.experiments.trial import objective_after, rounds_of
 from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.registry.opening import plan_from

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 import jepaflow
 from jepaflow.cli.export import export
 from jepaflow.cli.inference import predict
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.inputs import read_inputs
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.registry import to_safetensors
 from jepaflow.tasks.registry.versions import load_model
 from jepaflow.tasks.run.description import load_initial_weights

@@ -10,7 +10,7 @@ from sklearn.metrics import balanced_accuracy_score
 import jepaflow
 from jepaflow.cli.champion import promote, rollback
 from jepaflow.configs.support.errors import InputError
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.registry.champion import champion_version, moves
 from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.registry.versions import load_model

@@ -25,8 +25,8 @@ from jepaflow.models.encoders.hub import Provenance, model_file
 from jepaflow.models.encoders.hugging_face import HuggingFace, as_tokens, describe
 from jepaflow.models.inputs import Resize
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.registry.published import load_published

@@ -12,7 +12,7 @@ from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.audit.audit import audit
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation

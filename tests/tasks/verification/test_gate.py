@@ -8,8 +8,8 @@ import torch
 from jepaflow.configs.loading import load_config
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
-from jepaflow.tasks.data.cache.selections import Samples
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
 from jepaflow.tasks.evaluation.probes import probe_baselines, run_probes

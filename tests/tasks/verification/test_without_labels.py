@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jepaflow.configs.loading import load_config
-from jepaflow.tasks.data.cache.selections import Samples
+from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.agreement import Agreement, agreement_sums, embed_versions
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
