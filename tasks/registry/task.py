@@ -15,7 +15,7 @@ from jepaflow.tasks.run.executor import Executor
 from jepaflow.tasks.run.journal import read_journal
 
 
-@task(name="find-origin", cache_policy=NO_CACHE)
+@task(name="find-initial-weights", cache_policy=NO_CACHE)
 def find_init(config: Config) -> Init:
     return resolve_init(config)
 

@@ -56,7 +56,7 @@ def test_a_run_learns_and_becomes_champion(first):
 def test_every_stage_is_a_completed_prefect_task(first, prefect_states):
     state, tasks = prefect_states(first)
     assert (state["type"], state["name"]) == ("COMPLETED", "Promoted")
-    once = ("find_origin", "prepare", "open_run", "shard_weights", "measure_baselines", "probe")
+    once = ("find_init", "prepare", "open_run", "shard_weights", "measure_baselines", "probe")
     once += ("fault_report", "verify_model", "register_model", "report")
     repeated = {"train_site": 12, "screen_updates": 6, "aggregate_and_reshard": 6, "evaluate_site": 6, "merge_sums": 3}
     assert tasks == {(name, "COMPLETED"): count for name, count in (dict.fromkeys(once, 1) | repeated).items()}
@@ -150,6 +150,7 @@ def test_runs_lists_the_verdict(first, command):
     assert (listed["status"], listed["headline"]) == ("promoted", first.verification["gain"])
 
 
+@pytest.mark.slow
 def test_the_same_config_gives_the_same_weights_in_any_order_and_a_tie_keeps_the_champion(first):
     again = jepaflow.run(first.run_id, set={"federation.workers": 1})
     assert again.weights_hash == first.weights_hash
