@@ -1,9 +1,17 @@
 """The bases of the config's sections and of the values that cross a stage."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
 
 from jepaflow.configs.support.errors import IntegrityError, refuse_later
 
@@ -38,3 +46,15 @@ class Value(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             raise IntegrityError(f"{path}: damaged ({problem['msg']}, at {problem['loc']}).") from None
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not a text encoding. Give one such as utf-8, cp1250 or shift_jis") from None
+    return name
+
+
+# Not written out while unset, since cache keys and fingerprints hash these sections.
+Encoding = Annotated[Annotated[str, AfterValidator(_known_encoding)] | None, Field(exclude_if=lambda name: not name)]

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from jepaflow.configs.data import Encoding, SourceConfig
+from jepaflow.configs.data import SourceConfig
 from jepaflow.configs.explain import explain
 from jepaflow.configs.federation import PublicKey
 from jepaflow.configs.paths import anchor_paths
-from jepaflow.configs.section import Section
+from jepaflow.configs.section import Encoding, Section
 from jepaflow.configs.sharding import check_url
 from jepaflow.configs.support.errors import LATER, InputError
 from jepaflow.configs.yaml_reader import read_yaml

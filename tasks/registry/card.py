@@ -9,9 +9,10 @@ from pydantic import ValidationError, computed_field
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 
-from jepaflow.configs.data import DataConfig, SignalsConfig
+from jepaflow.configs.data import DataConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
+from jepaflow.configs.signals import SignalsConfig
 from jepaflow.configs.support.errors import InputError, IntegrityError
 from jepaflow.configs.support.names import suggestion
 from jepaflow.configs.support.own_code import short_name, store_code, with_stored_code

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jepaflow.configs.data import SignalsConfig
 from jepaflow.configs.section import Value
+from jepaflow.configs.signals import SignalsConfig
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import listed
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jepaflow.configs.data import SignalsConfig
+from jepaflow.configs.signals import SignalsConfig
 from jepaflow.tasks.data.signals.recording import PIECE_SECONDS, Recording, Stream, check_length, missing, physio_module
 
 # Places in the header, from the EDF specification. Each signal adds 256 bytes, field by field.

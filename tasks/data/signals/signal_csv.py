@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jepaflow.configs.data import SignalsConfig
+from jepaflow.configs.signals import SignalsConfig
 from jepaflow.tasks.data.files.dialect import (
     HEAD_BYTES,
     MISSING,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jepaflow.configs.data import SignalsConfig
+from jepaflow.configs.signals import SignalsConfig
 from jepaflow.tasks.data.signals.recording import PIECE_SECONDS, Recording, Stream, check_length, missing, physio_module
 
 NOTHING = "~"  # in place of a file or a segment
