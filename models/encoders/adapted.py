@@ -19,6 +19,8 @@ REFINED, INPUTS = 256, 64
 ADAPTER_WEIGHT, ADAPTER_POWER = 0.5, -0.25
 # With fewer samples than directions, some have no variance; that power must not blow them up.
 MIN_VARIANCE = 0.25
+# Further directions fit the training samples alone, and a head that leans on them does worse on new ones.
+SAMPLES_A_DIRECTION = 5
 
 
 class LinearAdapter(nn.Module):
@@ -84,6 +86,7 @@ class LinearAdapter(nn.Module):
             self.scale = torch.cat([part.sum().clamp(min=1e-12).rsqrt().expand(len(part)) for part in parts])
             scales = self.scale.outer(self.scale)
             self.directions, self.variances = self._solve(covariance * scales, within * scales, self.width)
+            self.directions[:, max(self.inputs, total.count // SAMPLES_A_DIRECTION) :] = 0
         elif self.passes == 1:
             self.refined = self._solve(covariance, within, self.inputs)[0]
         else:

@@ -44,6 +44,11 @@ class Candidate(Value):
     def is_adapted(self) -> bool:
         return self.config.model.objective == "adapt"
 
+    @property
+    def needs_standardising(self) -> bool:
+        """An adapted embedding, and a student's copy of one, gives the features that matter more variance on purpose."""
+        return not (self.is_adapted or (self.config.model.objective == "distill" and self.weights))
+
     def with_embedding(self, name: str) -> "Candidate":
         adapt = self.config.adapt.model_copy(update={"embedding": name})
         return self.model_copy(update={"config": self.config.model_copy(update={"adapt": adapt})})

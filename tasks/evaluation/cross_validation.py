@@ -89,6 +89,7 @@ class InMemory:
 
     labelled: Labelled
     features: Features
+    standardise: bool = True
 
     def counts(self) -> Iterable[Tensors]:
         return [self.labelled.counts()]
@@ -107,6 +108,10 @@ class AtSites:
     requests: Mapping[str, EvaluationRequest]
     executor: Executor
     store: Store
+
+    @property
+    def standardise(self) -> bool:
+        return all(request.candidate.needs_standardising for request in self.requests.values())
 
     def counts(self) -> Iterable[Tensors]:
         return self.ask("count_labels")
@@ -151,7 +156,7 @@ def cross_validate(
     elif counts:
         weights = {str(place): _class_weights(targets[place], each) for place, each in counts.items()}
         for name, place, folds, among in sites.sums(weights):
-            fitter, part = HeadFitter(targets[place], folds, name), Part(name, place, HEAD)
+            fitter, part = HeadFitter(targets[place], folds, name, sites.standardise), Part(name, place, HEAD)
             whole[part], choosing = fitter.head(), among > 1 and not baseline
             heads |= {part._replace(use=use): each for use, each in _fold_heads(fitter, whole[part], choosing)}
         for part, refined in _refined(sites, {part: heads[part] | {NO_FOLD: whole[part]} for part in whole}, counts):

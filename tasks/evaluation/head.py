@@ -151,19 +151,24 @@ class HeadSums:
         return cls(count, weights.sum(), mean, scatter, totals.sum(0), cross)
 
 
-def feature_scale(variance: np.ndarray) -> np.ndarray:
-    """What features are divided by, to standardise them."""
+def feature_scale(variance: np.ndarray, standardise: bool = True) -> np.ndarray:
+    """What features are divided by: each by its own spread, or else all by the same."""
+    if not standardise:
+        variance = np.full_like(variance, variance.mean())
     return np.sqrt(variance + VARIANCE_FLOOR * variance.mean() + 1e-12)
 
 
 class HeadFitter:
     """Heads from the sums of each fold. A left-out fold's labels affect neither a head nor its penalty."""
 
-    def __init__(self, target: Target, folds: Mapping[int, HeadSums], features: str = EMBEDDING) -> None:
+    def __init__(
+        self, target: Target, folds: Mapping[int, HeadSums], features: str = EMBEDDING, standardise: bool = True
+    ) -> None:
         self._target, self._features, self.folds = target, features, tuple(sorted(folds))
         whole = HeadSums.pooled(list(folds.values()))
         self._centre, self._count = whole.mean, int(whole.count)
-        self._scale = torch.from_numpy(1 / feature_scale((whole.scatter.diagonal() / whole.weight).numpy())).float()
+        variance = (whole.scatter.diagonal() / whole.weight).numpy()
+        self._scale = torch.from_numpy(1 / feature_scale(variance, standardise)).float()
         self._basis: Tensor | None = None
         if 2 * self._count < len(self._scale):  # few samples span few directions, and the weights lie among those
             mix = torch.randn(len(self._scale), self._count, generator=torch.Generator().manual_seed(0))

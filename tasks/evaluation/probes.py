@@ -163,7 +163,7 @@ def validate_heads(
         if not protocols:
             return [{} for _ in sides]
         labelled = as_labelled(protocols, pool.column(lambda samples: samples.held_out))
-        samples = InMemory(labelled, feature_sets(model, data.sites, pool, lambda: None))
+        samples = InMemory(labelled, feature_sets(model, data.sites, pool, lambda: None), model.needs_standardising)
         with one_blas_thread():
             found.append(cross_validate(samples, labelled.targets, given=head))
     return found
@@ -184,8 +184,10 @@ def probe_baselines(candidate: Candidate, data: PreparedData, unwanted: Event | 
     with threadpool_limits(1):
         raw = probe_features({RAW: finite(np.concatenate(list(_raw_features(pool))))}, protocols, held_out)
         go_on()
-        forms = feature_sets(candidate.untrained(), data.sites, pool, go_on)
-        return {untrained_name(candidate): probe_features(forms, protocols, held_out, baseline=True), RAW: raw}
+        untrained = candidate.untrained()
+        forms = feature_sets(untrained, data.sites, pool, go_on)
+        best = probe_features(forms, protocols, held_out, untrained.needs_standardising, baseline=True)
+        return {untrained_name(candidate): best, RAW: raw}
 
 
 def run_probes(candidate: Candidate, data: PreparedData, baselines: Baselines | None = None) -> Probing:
@@ -195,8 +197,9 @@ def run_probes(candidate: Candidate, data: PreparedData, baselines: Baselines | 
         return Probing()
     baselines = baselines or probe_baselines(candidate, data)
     features = feature_sets(candidate, data.sites, pool, lambda: None)
+    held_out = pool.column(lambda samples: samples.held_out)
     with one_blas_thread():
-        ours = probe_features(features, protocols, pool.column(lambda samples: samples.held_out))
+        ours = probe_features(features, protocols, held_out, candidate.needs_standardising)
     return compared(ours, baselines, candidate.config.verification.target)
 
 
@@ -218,11 +221,16 @@ def probe_at_sites(candidate: Candidate, data: PreparedData, scratch: str, threa
 
 
 def probe_features(
-    features: Features, protocols: Sequence[Protocol], held_out: np.ndarray, *, baseline: bool = False
+    features: Features,
+    protocols: Sequence[Protocol],
+    held_out: np.ndarray,
+    standardise: bool = True,
+    *,
+    baseline: bool = False,
 ) -> Probed:
     """The other probes read the feature set that the head does. A `baseline` gets its best set for each."""
     labelled = as_labelled(protocols, held_out)
-    heads = cross_validate(InMemory(labelled, features), labelled.targets, baseline=baseline)
+    heads = cross_validate(InMemory(labelled, features, standardise), labelled.targets, baseline=baseline)
     probes, confusions = {}, {}
     for protocol in (protocol for protocol in protocols if protocol.target.name in heads):
         name, classes = protocol.target.name, len(protocol.target.classes)
@@ -235,8 +243,9 @@ def probe_features(
             cells = (protocol.labels[rows] * classes + guesses).astype(int)
             confusions[name] = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
         sets = features.values() if baseline else [features[heads[name].head.features]]
+        best = max if classes else min
         few, knn = (
-            (max if classes else min)((protocol.measure(each, kind) for each in sets), key=lambda m: m.scores.mean)
+            best((protocol.measure(each, kind, standardise) for each in sets), key=lambda m: m.scores.mean)
             for kind in ("few_label", "knn")
         )
         linear = Measured(Scores.of(protocol.groups[rows], protocol.correctness(guesses, rows)))

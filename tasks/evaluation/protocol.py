@@ -64,13 +64,13 @@ class Protocol:
     def scores(self, features: np.ndarray, kind: str) -> Scores:
         return self.measure(features, kind).scores
 
-    def measure(self, features: np.ndarray, kind: str) -> Measured:
+    def measure(self, features: np.ndarray, kind: str, standardise: bool = True) -> Measured:
         """By a `few_label` or a `knn` probe."""
         features, scores, variances = finite(features), Scores.none(), []
         for known, new in self.splits:
             new = new[: MAX_KNN_QUERIES if kind == "knn" else None]
-            both, labels = standardised(features[np.append(known, new)], np.arange(len(known))), self.labels[known]
-            fitted, scored = both[: len(known)], both[len(known) :]
+            both = standardised(features[np.append(known, new)], np.arange(len(known)), standardise)
+            fitted, scored, labels = both[: len(known)], both[len(known) :], self.labels[known]
             if kind == "knn":
                 each = self.correctness(nearest(fitted, labels, scored, self.classify), new)
             else:
@@ -113,18 +113,18 @@ class Protocol:
             return new @ ridge.coef_.astype(np.float32) + ridge.intercept_
         if not 1 < len(np.unique(labels)) <= MAX_LOGISTIC_CLASSES:
             sums = HeadSums.of(known, labels, np.ones(len(self.target.classes)))
-            return HeadFitter(self.target, {0: sums}).head().predictions(new)
+            return HeadFitter(self.target, {0: sums}, standardise=False).head().predictions(new)
         basis = np.linalg.qr(known.T)[0]  # the weights lie in the span of the few samples
         model = LogisticRegression(C=FEW_LABEL_INVERSE_PENALTY, max_iter=1000).fit(known @ basis, labels)
         scores = new @ (basis @ model.coef_.T).astype(np.float32) + model.intercept_
         return model.classes_[scores.argmax(1) if scores.shape[1] > 1 else (scores[:, 0] > 0).astype(int)]
 
 
-def standardised(features: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """All the features, scaled by the statistics of the rows `known`."""
+def standardised(features: np.ndarray, known: np.ndarray, each: bool = True) -> np.ndarray:
+    """All the features, scaled by the statistics of the rows `known`: `each` by its own, or else all alike."""
     some = features[known]
     centred = features - some.mean(0)
-    centred /= feature_scale(some.var(0))
+    centred /= feature_scale(some.var(0), each)
     return centred
 
 

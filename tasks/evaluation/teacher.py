@@ -51,7 +51,8 @@ def _teacher_score(objective: Distill, candidate: Candidate, data: PreparedData,
     batches = (pool.batch(places) for places in np.array_split(np.arange(len(pool)), math.ceil(len(pool) / BATCH_SIZE)))
     features = {EMBEDDING: torch.cat([objective.teacher.targets(batch) for batch in batches]).numpy()}
     labelled = as_labelled(protocols, pool.column(lambda samples: samples.held_out))
-    return cross_validate(InMemory(labelled, features), labelled.targets)[target].scores.mean
+    samples = InMemory(labelled, features, candidate.needs_standardising)
+    return cross_validate(samples, labelled.targets)[target].scores.mean
 
 
 def _embed(embedder: Embedder, x: torch.Tensor) -> torch.Tensor:
