@@ -46,7 +46,7 @@ class Candidate(Value):
 
     @property
     def needs_standardising(self) -> bool:
-        """An adapted embedding, and a student's copy of one, gives the features that matter more variance on purpose."""
+        """Not an adapted embedding, nor a student's copy: it gives the features that matter more variance."""
         return not (self.is_adapted or (self.config.model.objective == "distill" and self.weights))
 
     def with_embedding(self, name: str) -> "Candidate":
