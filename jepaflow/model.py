@@ -36,8 +36,16 @@ class Model:
         )
 
     def predict(self, source: Source, *, target: str | None = None) -> Columns:
-        """`names`, and `label` [N] with `probabilities` [N, classes], or `value` [N]; for windows, their times too."""
+        """`names`, and `label` [N] with `probabilities` [N, classes], or `value` [N]; for windows, their times too.
+
+        Last come `confidence` and `unfamiliar` (0 or 1), as float32 [N]. They are NaN if the model has no record of
+        what its training data was like.
+        """
         return _joined(self.predictions(source, target=target))
+
+    def classes(self, target: str | None = None) -> tuple[str, ...]:
+        """The names of the columns of `predict`'s `probabilities`."""
+        return self._stored.head(target).classes
 
     def chunks(self, source: Source, *, signal: str | None = None) -> Iterator[Columns]:
         """`embed`, a few hundred rows at a time: `embeddings`, `tokens`, `names`, and the times of windows."""
@@ -53,7 +61,8 @@ class Model:
         for chunk in self.chunks(source):
             del chunk["tokens"]
             outputs = head.outputs(chunk.pop("embeddings"))
-            yield chunk | outputs
+            unknown = np.full(len(chunk["names"]), np.nan, np.float32)
+            yield chunk | outputs | {"confidence": unknown, "unfamiliar": unknown}
 
 
 def load(model: str | os.PathLike[str]) -> Model:

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import math
 import re
 import tempfile
 import time
@@ -87,9 +88,12 @@ def write_csv(path: Path, chunks: Iterable[Columns], classes: Sequence[str]) -> 
         text = io.TextIOWrapper(file, "utf-8", newline="")
         writer = csv.writer(text)
         for place, chunk in enumerate(chunks):
-            columns = {"name" if key == "names" else key: values for key, values in chunk.items()}
-            if classes:
-                columns |= zip((f"p_{name}" for name in classes), columns.pop("probabilities").T, strict=True)
+            columns: dict[str, np.ndarray] = {}
+            for key, values in chunk.items():
+                if key == "probabilities":
+                    columns |= zip((f"p_{name}" for name in classes), values.T, strict=True)
+                else:
+                    columns["name" if key == "names" else key] = values
             if place == 0:
                 writer.writerow(columns)
             writer.writerows(zip(*map(_cells, columns.values()), strict=True))
@@ -100,7 +104,7 @@ def _cells(values: np.ndarray) -> list[str]:
     if values.dtype.kind == "U":
         return [f"'{text}" if FORMULA.match(text) else text for text in values.tolist()]
     digits = 6 if values.dtype == np.float32 else 12
-    return [f"{value:.{digits}g}" for value in values.tolist()]
+    return ["" if math.isnan(value) else f"{value:.{digits}g}" for value in values.tolist()]
 
 
 def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal: str | None = None) -> Result:

@@ -82,7 +82,7 @@ def test_predict_writes_a_row_a_file_and_no_formula(classifier, lab, tmp_path):
     assert predict(IMAGES, str(tmp_path), out=tmp_path / "out.csv").data["samples"] == 3
     rows = read_csv(tmp_path / "out.csv")
     assert [(row["name"], row["label"]) for row in rows] == [("'=1+1.png", "0"), ('a, "b".png', "1"), ("é.png", "3")]
-    assert list(rows[0])[2:] == [f"p_{digit}" for digit in range(10)]
+    assert list(rows[0])[2:] == [*(f"p_{digit}" for digit in range(10)), "confidence", "unfamiliar"]
 
     (tmp_path / "z.png").write_text("not a picture")
     with pytest.raises(jepaflow.InputError, match=r"z\.png"):
@@ -95,7 +95,7 @@ def test_predict_writes_a_row_a_file_and_no_formula(classifier, lab, tmp_path):
 def test_recordings_get_a_number_for_each_window_and_target(regressor, tmp_path):
     predict(RECORDINGS, str(regressor.recording), out=tmp_path / "out.csv", target="PULSE")
     rows, model = read_csv(tmp_path / "out.csv"), jepaflow.load(RECORDINGS)
-    assert list(rows[0]) == ["name", "start_seconds", "end_seconds", "value"]
+    assert list(rows[0]) == ["name", "start_seconds", "end_seconds", "value", "confidence", "unfamiliar"]
     assert model.targets == {"HR": (), "PULSE": ()}
     pulse, rate = (model.predict(regressor.recording, target=target)["value"] for target in ("PULSE", "HR"))
     np.testing.assert_allclose([float(row["value"]) for row in rows], pulse, rtol=1e-5)
