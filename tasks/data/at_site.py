@@ -38,6 +38,8 @@ class PreparedSite(Value):
     format: int = 1
     site: SiteData
     fingerprint: str
+    samples_fingerprint: str = ""
+    labels_fingerprint: str = ""
     spec: InputSpec
     sums: tuple[tuple[float, ...], ...]
     rule: HoldoutRule
@@ -77,6 +79,8 @@ def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
     return PreparedSite(
         site=SiteData(name=site.name, fewest=request.fewest, **selections),
         fingerprint=data.fingerprint,
+        samples_fingerprint=data.samples_fingerprint,
+        labels_fingerprint=data.labels_fingerprint,
         spec=spec,
         sums=() if spec.mean else parts["train"].column("moments").sum(0).tolist(),
         rule=data.holdout_rule,

@@ -70,6 +70,8 @@ def prepare_data(
     reference = usable[COORDINATOR][trained[COORDINATOR]] if COORDINATOR in usable else None
     return PreparedData(
         fingerprint=_fingerprint({name: usable[name] for name in owners}, targets, rule),
+        samples_fingerprint=name_of({name: _samples_fingerprint(usable[name]) for name in owners}),
+        labels_fingerprint=name_of({name: _labels_fingerprint(usable[name], targets) for name in owners}),
         spec=spec,
         sites=tuple(sites),
         reference=reference and _reference(reference, config, folder),
@@ -205,3 +207,13 @@ def _fingerprint(bodies: dict[str, Chosen], targets: Sequence[Target], rule: Hol
         for name, chosen in bodies.items()
     }
     return name_of(contents, [target.model_dump() for target in targets], rule.share)
+
+
+def _samples_fingerprint(chosen: Chosen) -> str:
+    trainable = chosen[chosen.column("trainable")]
+    return name_of(trainable.column("id"), trainable.column("group"))
+
+
+def _labels_fingerprint(chosen: Chosen, targets: Sequence[Target]) -> str:
+    labelled, names = chosen[~np.isnan(chosen.labels).all(1)], [(target.name, target.classes) for target in targets]
+    return name_of(labelled.column("id"), np.nan_to_num(labelled.labels), np.isnan(labelled.labels), names)

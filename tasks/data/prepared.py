@@ -64,6 +64,9 @@ class PreparedData(Value):
 
     format: int = 1
     fingerprint: str
+    # Of the samples without their labels, and of the labelled ones alone. Release 0.1.0 has neither.
+    samples_fingerprint: str = ""
+    labels_fingerprint: str = ""
     spec: InputSpec
     sites: tuple[SiteData, ...]
     reference: Selection | None

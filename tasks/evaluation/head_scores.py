@@ -16,6 +16,8 @@ RAW = "raw input"
 MIN_DECISIVE_LABELS = 300
 # With fewer, a class's recall is not known to ±30 points.
 MIN_LABELS_IN_CLASS = 10
+# Under this, the head misses a class clearly more often than it finds it.
+MIN_RECALL = 0.4
 # A head that is surely this far behind a baseline's is worse to serve, whatever else its encoder is good at.
 MAX_EXCUSED_LOSS = 0.05
 
@@ -146,6 +148,15 @@ def _class_findings(head: Validated) -> Iterator[Finding]:
             severity="warning",
             evidence=f"In cross-validation, the head found no sample of {listed(missed)}.",
             fix=Fix(text="Check these labels, and add more of them."),
+        )
+    recalls = {name: each for name, each in head.recalls().items() if 0 < each[0] < MIN_RECALL}
+    if weak := [f"{name!r} ({round(recall * count)} of {count})" for name, (recall, count) in recalls.items()]:
+        yield Finding(
+            cause="class_rarely_found",
+            kind=target,
+            severity="warning",
+            evidence=f"In cross-validation, the head found few samples of {listed(weak)}.",
+            fix=Fix(text="Check these labels and those that they are taken for, and add more of both."),
         )
     if rare := [f"{name!r} ({count})" for name, count in counts if count < MIN_LABELS_IN_CLASS]:
         yield Finding(

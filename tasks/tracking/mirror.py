@@ -190,7 +190,8 @@ def _final_metrics(summary: Summary) -> dict[str, float | None]:
     if not summary.verification["checks"] or summary.status == "aborted":
         return {}
     gain = summary.verification["gain"]
-    metrics = {"gate/trained": gain["ours"], "gate/untrained": gain["theirs"], "gate/gain": gain["gain"]}
+    sides = {"trained": "ours", "untrained": "theirs", "gain": "gain"}
+    metrics = {f"gate/{name}": gain[key] for name, key in sides.items()} if gain else {}
     for probe in summary.probes:
         prefix = f"probe/{key_part(probe['target'])}/{probe['kind']}"
         metrics |= {f"{prefix}/{side}": probe[side] for side in ("trained", "untrained", "raw")}

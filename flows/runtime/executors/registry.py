@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.names import resolve
-from jepaflow.tasks.run.executor import Executor
+from jepaflow.tasks.run.executor import Executor, InProcess
 
 # Each takes the config and returns an Executor.
 RUNNERS = {
@@ -19,12 +19,15 @@ _started: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("exec
 
 
 @contextlib.contextmanager
-def executor_for(config: Config) -> Iterator[Executor]:
-    """The executor that an outer block started early, or else a new one."""
+def executor_for(config: Config, *, trains: bool = True) -> Iterator[Executor]:
+    """The executor that an outer block started early, or else a new one. Only training is worth local workers."""
     if early := _started.get():
         yield early
         return
-    with contextlib.closing(resolve(config.runner.kind, RUNNERS, "runner")(config)) as executor:
+    here = not trains and config.runner.kind == "local"
+    with contextlib.closing(
+        InProcess() if here else resolve(config.runner.kind, RUNNERS, "runner")(config)
+    ) as executor:
         token = _started.set(executor)
         try:
             yield executor
