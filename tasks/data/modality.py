@@ -1,7 +1,7 @@
 """What the cache asks of a kind of data. Everything after decoding is the same for all kinds."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,15 +38,17 @@ class Block:
     """Consecutive samples of one file: `x` is [n, *spec.shape], the others [n] or one value for all.
 
     `ids` hash a sample's content. `origins` hash what it was cut from, and stand in where no group is given.
-    `dropped` indexes DROP_REASONS.
+    `dropped` indexes DROP_REASONS. `extras` are the modality's own `columns`. `remarks` say what was guessed about
+    the file, each as `Topic: text`.
     """
 
     x: np.ndarray
     ids: np.ndarray
     origins: np.ndarray | int
     start_seconds: np.ndarray | float = np.nan
-    ptt_ms: np.ndarray | float = np.nan
     dropped: np.ndarray | int = 0
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    remarks: tuple[str, ...] = ()
 
 
 class Modality(Protocol):
@@ -61,11 +63,19 @@ class Modality(Protocol):
     def parts(self, path: Path) -> list[Path]:
         """Every file that decoding this one reads."""
 
-    def survey(self, path: Path) -> list[int]:
-        """What `layout` needs to know of a file, from its header."""
+    def reading(self, path: Path) -> list[Any]:
+        """What decides a file's survey and samples besides its bytes and the layout, such as its reader's revision."""
+        return []
 
-    def layout(self, surveys: Sequence[list[int]], spec: InputSpec | None) -> Layout:
+    def survey(self, path: Path) -> list[Any]:
+        """What `layout` needs to know of a file, from its header, as JSON."""
+
+    def layout(self, surveys: Sequence[list[Any]], spec: InputSpec | None) -> Layout:
         """The layout that suits these files, or that gives samples of `spec`."""
+
+    def columns(self, layout: Layout) -> tuple[str, ...]:
+        """The float32 values that each sample has beside `x`, in the cache and in a batch."""
+        return ()
 
     def decode(self, path: Path, layout: Layout) -> Iterator[Block]:
         """A file's samples, a few at a time."""
@@ -79,7 +89,7 @@ class Modality(Protocol):
     def own_labels(self, path: Path) -> dict[str, np.ndarray]:
         """The labels that come with a file's samples, by name."""
 
-    def describe(self, layout: Layout, surveys: Sequence[list[int]]) -> str:
+    def describe(self, layout: Layout, surveys: Sequence[list[Any]]) -> str:
         """One line on what was picked."""
 
 

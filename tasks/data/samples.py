@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from jepaflow.models.batch import Batch
+from jepaflow.tasks.data.cache.packs import extra_columns
 from jepaflow.tasks.data.cache.selections import read_selection
 from jepaflow.tasks.data.modality import as_float
 from jepaflow.tasks.data.prepared import Selection
@@ -19,6 +20,7 @@ class Samples:
         self._chosen = chosen = read_selection(selection)
         self._table = chosen.dataset.table
         self._timed = chosen.dataset.description.layout.spec.rate is not None
+        self._extras = extra_columns(self._table.dtype) if self._timed else []
         self.held_out = chosen.held_out
 
     def __len__(self) -> int:
@@ -40,8 +42,7 @@ class Samples:
     def batch(self, rows: np.ndarray) -> Batch:
         at, table = self._chosen.rows[rows], self._table
         tensors = {"x": torch.from_numpy(as_float(self._chosen.dataset.read(table["pack"][at], table["row"][at])))}
-        if self._timed:
-            tensors["ptt_ms"] = torch.from_numpy(table["ptt_ms"][at])
+        tensors |= {name: torch.from_numpy(table[name][at]) for name in self._extras}
         return Batch(tensors, torch.from_numpy(table["id"][at]), torch.from_numpy(table["group"][at]))
 
     def batches(self, size: int, rows: np.ndarray | None = None) -> Iterator[Batch]:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from jepaflow.configs.data import DataConfig
-from jepaflow.configs.support.text import counted, listed
+from jepaflow.configs.support.text import counted, listed, printable
 from jepaflow.tasks.data.cache.dataset import Dataset, Description, write_dataset
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.cache.packs import Decoded, decode_files, index_dtype, joined
@@ -19,6 +19,8 @@ from jepaflow.tasks.data.labels.targets import Column, without_unused_classes
 from jepaflow.tasks.data.modality import Layout, Modality
 from jepaflow.tasks.data.notes import no_usable_record, record_reports, skipped_notes, unread_notes, unreadable_error
 from jepaflow.tasks.data.prepared import Target
+
+MAX_REMARKS = 8  # on one topic
 
 
 def assemble(
@@ -37,7 +39,7 @@ def assemble(
         raise unreadable_error(unreadable, modality, skippable=False)
 
     usable = {file: result for file, result in decoded.items() if len(result.index)}
-    index = joined([result.index for result in usable.values()], index_dtype(len(layout.spec.channels)))
+    index = joined([result.index for result in usable.values()], index_dtype(modality, layout))
     others = source.others + [file for file, result in decoded.items() if result.skipped]
     found = _found(usable, index, source, others, modality, layout)
     annotations = annotate(found, source.config, modality)
@@ -51,7 +53,12 @@ def assemble(
         packs={pack.name: pack.stat().st_size for pack in packs},
         targets=_settle_targets(table, annotations),
         grouping=annotations.groups.rule,
-        notes=(*skipped_notes(records, unreadable), *duplicates, *annotations.notes),
+        notes=(
+            *skipped_notes(records, unreadable),
+            *remark_notes(usable, modality.file),
+            *duplicates,
+            *annotations.notes,
+        ),
         records=records,
     )
     folder = cache / "prepared" / name_of(description.model_dump_json(), table, found.names)
@@ -61,6 +68,25 @@ def assemble(
     if guesses := [f"{path.name} as {name}" for path, name in annotations.guessed.items() if name != "utf_8"]:
         notes.insert(0, f"Encoding: read {listed(guesses)}. If that is wrong, set the table's `encoding`")
     return write_dataset(folder, description, table, found.names, list(packs)), notes
+
+
+def remark_notes(usable: dict[File, Decoded], noun: str) -> list[str]:
+    """One note for each topic of the files' remarks, with the commonest first."""
+    topics: dict[str, dict[str, list[str]]] = {}
+    for file, result in usable.items():
+        for topic, _, text in (remark.partition(": ") for remark in result.remarks):
+            topics.setdefault(topic, {}).setdefault(text, []).append(file.name)
+
+    def where(names: list[str]) -> str:
+        return f"every {noun}" if len(names) == len(usable) > 1 else listed(sorted(names), 2)
+
+    notes = []
+    for topic, texts in topics.items():
+        ranked = sorted(texts, key=lambda text: (-len(texts[text]), text))
+        parts = [f"{text} ({where(texts[text])})" for text in ranked[:MAX_REMARKS]]
+        rest = [f"and {len(ranked) - MAX_REMARKS:,} more"] * (len(ranked) > MAX_REMARKS)
+        notes.append(printable(f"{topic}: {'; '.join(parts + rest)}"))
+    return notes
 
 
 def _unread(source: RawSource, annotations: Annotations, modality: Modality) -> list[File]:

@@ -6,11 +6,11 @@ import shutil
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -26,7 +26,8 @@ class Surveyed:
     file: File
     stamp: list[int]
     digest: str
-    header: list[int]
+    header: list[Any]
+    reading: Sequence[Any] = ()
 
 
 def stamp_of(parts: list[Path]) -> list[int]:
@@ -41,12 +42,13 @@ def survey_files(files: list[File], modality: Modality, memo: Path) -> tuple[lis
     def remembered(file: File) -> Surveyed | None:
         entry = known.get(str(file.path), [])
         unchanged = entry and attempt(lambda: stamp_of(modality.parts(file.path))) == entry[0]
-        return Surveyed(file, *entry) if unchanged else None
+        unchanged = unchanged and entry[3:] == modality.reading(file.path)
+        return Surveyed(file, entry[0], entry[1], entry[2], entry[3:]) if unchanged else None
 
     def look(file: File) -> Surveyed:
         parts = modality.parts(file.path)
-        stamp, header = stamp_of(parts), modality.survey(file.path)
-        return Surveyed(file, stamp, name_of(*map(digest_of, parts)), header)
+        stamp, header, reading = stamp_of(parts), modality.survey(file.path), modality.reading(file.path)
+        return Surveyed(file, stamp, name_of(*map(digest_of, parts), *reading), header, reading)
 
     found: dict[File, Surveyed | Unreadable | None] = {file: remembered(file) for file in files}
     new = [file for file, result in found.items() if result is None]
@@ -54,18 +56,26 @@ def survey_files(files: list[File], modality: Modality, memo: Path) -> tuple[lis
     surveyed = [result for result in found.values() if isinstance(result, Surveyed)]
     if new:
         memo.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(memo, json.dumps({str(s.file.path): [s.stamp, s.digest, s.header] for s in surveyed}))
+        entries = {str(each.file.path): [each.stamp, each.digest, each.header, *each.reading] for each in surveyed}
+        write_atomically(memo, json.dumps(entries))
     return surveyed, {file: str(result) for file, result in found.items() if isinstance(result, Unreadable)}
 
 
 FILES_PER_PACK = 50_000  # the most work that a kill can lose
+EXTRA = np.dtype("<f4")  # of a modality's own columns, and of no other field
+SPARE = "spare"  # the format has at least one such column
 
 
-def index_dtype(channels: int) -> np.dtype:
+def index_dtype(modality: Modality, layout: Layout) -> np.dtype:
     """One sample: its row in the pack, the fields of its Block, and each channel's mean of x and of x²."""
     whole = [(name, "<i8") for name in ("row", "id", "origin")]
-    timing = [("start_seconds", "<f8"), ("ptt_ms", "<f4"), ("dropped", "u1")]
-    return np.dtype([*whole, *timing, ("moments", "<f8", (2, channels))])
+    extras = [(name, EXTRA) for name in modality.columns(layout) or [SPARE]]
+    moments = ("moments", "<f8", (2, len(layout.spec.channels)))
+    return np.dtype([*whole, ("start_seconds", "<f8"), *extras, ("dropped", "u1"), moments])
+
+
+def extra_columns(dtype: np.dtype) -> list[str]:
+    return [name for name in dtype.names or () if dtype[name] == EXTRA]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +86,7 @@ class Decoded:
     index: np.ndarray
     dropped: dict[str, int]
     skipped: str | None
+    remarks: Sequence[str] = ()
 
     @property
     def kept(self) -> int:
@@ -127,8 +138,8 @@ def _read_packs(folder: Path, digests: set[str]) -> dict[str, Decoded]:
         if wanted := digests & entries.keys():
             index, samples = np.load(pack / "index.npy"), pack / f"{pack.name}.bin"
             for digest in wanted:
-                start, stop, dropped, skipped = entries[digest]
-                known[digest] = Decoded(samples, index[start:stop], dropped, skipped)
+                start, stop, dropped, skipped, *remarks = entries[digest]
+                known[digest] = Decoded(samples, index[start:stop], dropped, skipped, remarks)
     return known
 
 
@@ -142,8 +153,8 @@ def _write_pack(files: list[Surveyed], modality: Modality, layout: Layout, folde
             if isinstance(result, Unreadable):
                 failed[surveyed.digest] = str(result)
                 continue
-            index, dropped, skipped = result
-            entries[surveyed.digest] = [count, count + len(index), dropped, skipped]
+            index, dropped, skipped, remarks = result
+            entries[surveyed.digest] = [count, count + len(index), dropped, skipped, *remarks]
             indexes.append(index)
             count += len(index)
         np.save(partial / "index.npy", joined(indexes, writer.dtype))
@@ -163,22 +174,25 @@ class _Writer:
 
     def __init__(self, out: IO[bytes], modality: Modality, layout: Layout) -> None:
         self.out, self.modality, self.layout = out, modality, layout
-        self.dtype = index_dtype(len(layout.spec.channels))
+        self.dtype = index_dtype(modality, layout)
+        self.extras = extra_columns(self.dtype)
         self.lock = threading.Lock()
         self.rows = 0
 
-    def add(self, surveyed: Surveyed) -> tuple[np.ndarray, dict[str, int], str | None] | Unreadable:
+    def add(self, surveyed: Surveyed) -> tuple[np.ndarray, dict[str, int], str | None, list[str]] | Unreadable:
         path, indexes = surveyed.file.path, []
         dropped: Counter[str] = Counter()
+        remarks: dict[str, None] = {}
         blocks = self._blocks(path)
         # Only decoding is attempted: a full disk is not the file's fault.
         while isinstance(step := attempt(lambda: next(blocks, None)), Block):
             indexes.append(self._append(step, dropped))
+            remarks |= dict.fromkeys(step.remarks)
         if isinstance(step, Unreadable):
             return step
         if attempt(lambda: stamp_of(self.modality.parts(path))) != surveyed.stamp:
             return Unreadable("it changed while it was being read")
-        return joined(indexes, self.dtype), dict(dropped), step
+        return joined(indexes, self.dtype), dict(dropped), step, list(remarks)
 
     def _blocks(self, path: Path) -> Iterator[Block | str]:
         try:
@@ -189,7 +203,9 @@ class _Writer:
     def _append(self, block: Block, dropped: Counter[str]) -> np.ndarray:
         index = np.zeros(len(block.x), self.dtype)
         index["id"], index["origin"], index["dropped"] = block.ids, block.origins, block.dropped
-        index["start_seconds"], index["ptt_ms"] = block.start_seconds, block.ptt_ms
+        index["start_seconds"] = block.start_seconds
+        for name in self.extras:
+            index[name] = block.extras.get(name, np.nan)
         stored = index["dropped"] == 0
         for row in np.flatnonzero(~stored):
             reason = DROP_REASONS[index["dropped"][row]]

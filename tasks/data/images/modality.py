@@ -15,7 +15,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.files.listing import File, suffix_of
 from jepaflow.tasks.data.images.pixels import BYTE_STEP, Pictures, fitted, pixel_key, simplest, with_channels
 from jepaflow.tasks.data.images.stacks import MAX_BANDS, in_memory, pictures_of
-from jepaflow.tasks.data.modality import Block, Layout
+from jepaflow.tasks.data.modality import Block, Layout, Modality
 
 # HEIC and DICOM are listed so that they are named as unreadable rather than passed over.
 PILLOW_ENDINGS = "jpe?g|jpe|jfif|a?png|bmp|gif|webp|avif|p[bgpn]m|jp2|j2k|tga|hei[cf]|dcm"
@@ -36,7 +36,7 @@ BLOCK_VALUES = 1 << 22
 CHANNEL_NAMES = {1: ("grey",), 3: ("red", "green", "blue")}
 
 
-class Images:
+class Images(Modality):
     sample = file = "image"
     origin = "pixels"
     folders_are_classes = True

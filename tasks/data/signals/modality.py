@@ -16,7 +16,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.files.dialect import encoding_of
 from jepaflow.tasks.data.files.listing import File, suffix_of
 from jepaflow.tasks.data.files.parallel import attempt
-from jepaflow.tasks.data.modality import Block, Layout, Unusable
+from jepaflow.tasks.data.modality import Block, Layout, Modality, Unusable
 from jepaflow.tasks.data.signals.recording import MAX_RATE, Stream, find_channel
 from jepaflow.tasks.data.signals.wfdb_record import segments
 from jepaflow.tasks.data.signals.windows import LIMITS, Cutting, as_block, cut_windows, filtered
@@ -34,7 +34,7 @@ MIN_RATE = 20  # slower channels are a monitor's numerics, not waveforms
 WINDOWS_PER_BLOCK = 256
 
 
-class Recordings:
+class Recordings(Modality):
     sample = "window"
     file = "recording"
     origin = "record"
@@ -71,6 +71,9 @@ class Recordings:
         settings["stride"] = self.config.stride or spec.size[0] / (spec.rate or rate)
         standardised = spec.model_copy(update={"mean": (0.0,) * count, "std": (1.0,) * count})
         return Layout(spec=standardised, dtype="float16", settings=settings)
+
+    def columns(self, layout: Layout) -> tuple[str, ...]:
+        return ("ptt_ms",)
 
     def decode(self, path: Path, layout: Layout) -> Iterator[Block]:
         recording = _reader(path).read(path, self.config)

@@ -73,7 +73,8 @@ def as_block(x: np.ndarray, cutting: Cutting, starts: np.ndarray, dropped: np.nd
     if cutting.channels == ("ecg", "ppg"):
         delays[dropped == 0] = [pulse_delay_ms(ecg, ppg, cutting.rate) for ecg, ppg in x[dropped == 0]]
     stored = x.astype(np.float16)
-    return Block(stored, np.array([key_of(window.tobytes()) for window in stored]), origin, starts, delays, dropped)
+    ids = np.array([key_of(window.tobytes()) for window in stored])
+    return Block(stored, ids, origin, starts, dropped, {"ptt_ms": delays})
 
 
 def filtered(values: np.ndarray, rate: float, band: Band, new_rate: float) -> np.ndarray:

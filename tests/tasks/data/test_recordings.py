@@ -58,7 +58,7 @@ def test_channels_at_any_rates_stay_aligned(heartbeat, rates):
     assert ecg[:100].argmax() in (62, 63)  # 8.5 s
     np.testing.assert_allclose(ppg, np.sqrt(2) * heartbeat("ppg", 16, 125)[1000:], atol=0.03)
     np.testing.assert_allclose([ecg.mean(), ecg.std()], [0, 1], atol=1e-3)
-    np.testing.assert_allclose(block.ptt_ms, 240, atol=8)
+    np.testing.assert_allclose(block.extras["ptt_ms"], 240, atol=8)
 
 
 def test_drift_and_hum_are_filtered_out_without_aliasing(heartbeat):
@@ -70,7 +70,7 @@ def test_drift_and_hum_are_filtered_out_without_aliasing(heartbeat):
 
 def test_noise_has_no_pulse_delay():
     (block,) = cut_windows(Stream([125, 125], iter([list(np.random.default_rng(0).normal(size=(2, 20_000)))])), CUTTING)
-    assert np.isnan(block.ptt_ms).mean() >= 0.9
+    assert np.isnan(block.extras["ptt_ms"]).mean() >= 0.9
 
 
 @pytest.mark.parametrize(
