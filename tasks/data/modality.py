@@ -19,6 +19,7 @@ MODALITIES = {
     "signal": "jepaflow.tasks.data.signals.modality:Recordings",
 }
 DROP_REASONS = ("kept", "gap", "flat", "clipped")
+MARKED = "marked"  # a column of samples that were kept in spite of one of these
 
 
 class Unusable(Exception):
