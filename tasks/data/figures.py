@@ -13,34 +13,34 @@ from jepaflow.tasks.data.modality import DROP_REASONS, as_float
 from jepaflow.tasks.data.prepared import PreparedData
 
 THUMBNAIL_SIDE = 64
-TRACE_WIDTH = 192
+TRACE_ASPECT = 3
 OVERSAMPLING = 3  # Pillow draws lines without smoothing them
 COLOURS = ("#b03a2e", "#1f618d")
 KEPT_EXAMPLES = 4
 
 
-def sample_pictures(x: np.ndarray, spec: InputSpec) -> list[bytes]:
-    """One small PNG for each of the samples [n, *spec.shape]."""
+def sample_pictures(x: np.ndarray, spec: InputSpec, side: int = THUMBNAIL_SIDE) -> list[bytes]:
+    """One small PNG for each of the samples [n, *spec.shape], at most `side` pixels high."""
     pictures = []
     for sample in np.nan_to_num(x):
         content = io.BytesIO()
-        (_thumbnail(sample) if len(spec.size) == 2 else _trace(sample)).save(content, "PNG")
+        (_thumbnail if len(spec.size) == 2 else _trace)(sample, side).save(content, "PNG")
         pictures.append(content.getvalue())
     return pictures
 
 
-def _thumbnail(sample: np.ndarray) -> Image.Image:
+def _thumbnail(sample: np.ndarray, side: int) -> Image.Image:
     planes = sample[:3] if len(sample) >= 3 else sample[:1]
     if 0 < planes.max() < 1 / 8:  # 12-bit values in a 16-bit file would look black
         planes = planes / planes.max()
     pixels = np.rint(np.clip(planes, 0, 1) * 255).astype(np.uint8)
     image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    image.thumbnail((side, side))
     return image
 
 
-def _trace(sample: np.ndarray) -> Image.Image:
-    width, height = TRACE_WIDTH * OVERSAMPLING, THUMBNAIL_SIDE * OVERSAMPLING
+def _trace(sample: np.ndarray, side: int) -> Image.Image:
+    width, height = TRACE_ASPECT * side * OVERSAMPLING, side * OVERSAMPLING
     image = Image.new("RGB", (width, height), "white")
     across = np.linspace(0, width, sample.shape[1])
     for place, channel in enumerate(sample):

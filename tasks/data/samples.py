@@ -39,6 +39,13 @@ class Samples:
         """Where each window starts in its recording; None for images."""
         return self._chosen.column("start_seconds") if self._timed else None
 
+    @cached_property
+    def reasons(self) -> np.ndarray:
+        """Why `suggest` picked each sample, as a `Reason`'s number. Only the data of its tables has that column."""
+        return (
+            self._chosen.column("reason") if "reason" in (self._table.dtype.names or ()) else np.zeros(len(self), "i1")
+        )
+
     def batch(self, rows: np.ndarray) -> Batch:
         at, table = self._chosen.rows[rows], self._table
         tensors = {"x": torch.from_numpy(as_float(self._chosen.dataset.read(table["pack"][at], table["row"][at])))}
