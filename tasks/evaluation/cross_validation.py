@@ -244,7 +244,7 @@ def _scored(
     heads: Mapping[Part, Mapping[int, Head]],
     counts: Mapping[int, np.ndarray],
 ) -> tuple[dict[Part, ClassScores], dict[Part, ClassScores], dict[Part, float]]:
-    """The recalls or errors, the scores that decide, and the sharpness at which the log loss is least."""
+    """The recalls or errors, the scores that decide, and the sharpness at which the Brier score is least."""
 
     def merged(replies: Sequence[Tensors], part: Part) -> ClassScores:
         share = bool(targets[part.place].classes)
@@ -263,10 +263,10 @@ def _scored(
     sharpness = {part: 1.0 for part in heads if part.use == HEAD}
     for part in (part for part in sharpness if targets[part.place].classes):
         sizes = np.bincount(by_class[part].classes, by_class[part].counts, len(targets[part.place].classes))
-        # A class that some fold's head did not know has no finite loss at any sharpness.
+        # A class that some fold's head did not know is wrong there at any sharpness.
         usable = np.count_nonzero(counts[part.place], axis=0) > 1
         sharpness[part] = float(
-            SHARPNESS[(_total(replies, part, "log_loss") / np.maximum(sizes, 1))[:, usable].sum(1).argmin()]
+            SHARPNESS[(_total(replies, part, "brier") / np.maximum(sizes, 1))[:, usable].sum(1).argmin()]
         )
 
     binary = {part: _total(replies, part, "histograms") for part in heads if len(targets[part.place].classes) == 2}

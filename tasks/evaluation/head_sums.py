@@ -32,7 +32,8 @@ CALIBRATED = "calibrated"
 # As a `Part.use`: the heads that would be served, and heads whose outputs' moments are wanted in place of scores.
 HEAD = "head"
 OUTPUTS = "outputs"
-# One of these factors turns a head's scores into logits with the least log loss.
+# One of these factors turns a head's scores into logits with the least Brier score. By log loss, a single wrong
+# label would flatten every probability.
 SHARPNESS = np.logspace(-2.5, 0.5, 13)
 # AUROC is counted in bins of a score, which are even in its inverse hyperbolic sine.
 BIN_EDGES = np.sinh(np.linspace(-9, 9, 4095))
@@ -179,9 +180,9 @@ class Labelled:
             else:
                 found["histograms"] = np.stack([self._histogram(bins[places == place]) for place in (0, 1)])
         if classes and part.use == HEAD:
-            scores, own = torch.from_numpy(outputs), outputs[np.arange(len(rows)), places]
-            losses = ((factor * scores).logsumexp(1).numpy() - factor * own for factor in SHARPNESS)
-            found["log_loss"] = np.stack([np.bincount(places, loss, classes) for loss in losses]).astype(float)
+            tried = ((factor * torch.from_numpy(outputs)).softmax(1).numpy() for factor in SHARPNESS)
+            losses = (np.square(each).sum(1) - 2 * each[np.arange(len(rows)), places] + 1 for each in tried)
+            found["brier"] = np.stack([np.bincount(places, loss, classes) for loss in losses]).astype(float)
         cells, cell = np.unique(np.stack([folds, keys, places]), axis=1, return_inverse=True)
         found |= dict(zip(("folds", "groups", "classes"), map(np.ascontiguousarray, cells), strict=True))
         return found | {"sums": np.bincount(cell.ravel(), each).astype(float), "counts": np.bincount(cell.ravel())}
