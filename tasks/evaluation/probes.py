@@ -169,8 +169,13 @@ def validate_heads(
     return found
 
 
-def probe_baselines(candidate: Candidate, data: PreparedData, unwanted: Event | None = None) -> Baselines:
-    """On one thread, since the sites may be training meanwhile. Setting `unwanted` ends it with CancelledError."""
+def probe_baselines(
+    candidate: Candidate, data: PreparedData, unwanted: Event | None = None, published: Candidate | None = None
+) -> Baselines:
+    """On one thread, since the sites may be training meanwhile. Setting `unwanted` ends it with CancelledError.
+
+    The `published` model that a run starts from takes the place of the untrained encoder.
+    """
     pool, protocols = labelled_pool(data, candidate.config.verification)
     if not protocols:
         return {}
@@ -184,10 +189,10 @@ def probe_baselines(candidate: Candidate, data: PreparedData, unwanted: Event | 
     with threadpool_limits(1):
         raw = probe_features({RAW: finite(np.concatenate(list(_raw_features(pool))))}, protocols, held_out)
         go_on()
-        untrained = candidate.untrained()
+        untrained = published or candidate.untrained()
         forms = feature_sets(untrained, data.sites, pool, go_on)
         best = probe_features(forms, protocols, held_out, untrained.needs_standardising, baseline=True)
-        return {untrained_name(candidate): best, RAW: raw}
+        return {PUBLISHED if published else untrained_name(candidate): best, RAW: raw}
 
 
 def run_probes(candidate: Candidate, data: PreparedData, baselines: Baselines | None = None) -> Probing:

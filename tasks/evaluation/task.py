@@ -11,6 +11,7 @@ from prefect.cache_policies import NO_CACHE
 
 from jepaflow.configs.support.files import write_atomically
 from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.models.encoders.hub import HUGGING_FACE
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.evaluate import Evaluation, merge_evaluation
 from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
@@ -48,10 +49,12 @@ def merge_sums(folder: RunFolder, record: RoundRecord, sums: list[Sums], recover
 
 @task(name="probe-baselines", cache_policy=NO_CACHE)
 def measure_baselines(folder: RunFolder, unwanted: Event) -> Baselines | None:
-    run = load_run(folder)
+    run, start = load_run(folder), read_journal(folder)[0]
+    untrained, published = candidate_of(folder, run, start), None
+    if run.config.model.init.startswith(HUGGING_FACE) and not untrained.is_adapted:
+        published = untrained.model_copy(update={"weights": start.result})
     with contextlib.suppress(CancelledError):
-        untrained = candidate_of(folder, run, read_journal(folder)[0])
-        return probe_baselines(untrained, run.data, unwanted) if run.data.readable else None
+        return probe_baselines(untrained, run.data, unwanted, published) if run.data.readable else None
     return None
 
 

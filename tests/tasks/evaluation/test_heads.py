@@ -107,6 +107,17 @@ def test_the_best_feature_set_is_chosen_and_the_others_are_reported():
     assert score.value > score.alternatives["half"] > score.alternatives["noise"]
 
 
+def test_an_embedding_that_weights_its_features_on_purpose_is_better_not_standardised():
+    centred = PIXELS - PIXELS.mean(0)
+    leading = centred @ np.linalg.svd(centred, full_matrices=False)[2][:16].T
+    embedding, samples = np.hstack([leading, noise(len(PIXELS), 500)])[:60], labelled(DIGITS[:60])
+    standardised, kept = (
+        cross_validate(InMemory(samples, {"embedding": embedding}, each), samples.targets)["label"].scores.mean
+        for each in (True, False)
+    )
+    assert kept > 0.85 and kept > standardised + 0.15
+
+
 def test_choosing_among_feature_sets_of_noise_does_not_flatter_the_score():
     labels = np.arange(90) % 3
     runs = [validated({str(n): noise(90, 6, seed=8 * run + n) for n in range(8)}, labels) for run in range(4)]
