@@ -47,6 +47,11 @@ class Injection(Section):
 
 
 WORKLOADS = {path.stem: path for path in sorted((Path(__file__).parent / "workloads").glob("*.yaml"))}
+# Small forms of AlgoPerf's large workloads. Each is also the name of its network.
+SMALL_WORKLOADS = (
+    *("criteo1tb", "criteo1tb_test", "fastmri", "imagenet_resnet", "imagenet_vit"),
+    *("librispeech_conformer", "librispeech_deepspeech", "ogbg", "wmt"),
+)
 
 
 class WorkloadConfig(Section):
@@ -55,7 +60,7 @@ class WorkloadConfig(Section):
     evaluations: PositiveInt = Field(10, description="How often a trial is scored, besides before its first step.")
     network: str | None = Field(
         None,
-        pattern=r"^(mlp|cnn|.+\.py)$",
+        pattern=rf"^(mlp|cnn|.+\.py|{'|'.join(SMALL_WORKLOADS)})$",
         description="Train a classifier, not `model.objective`: `mlp`, `cnn`, or a `.py` file with `build_network`.",
     )
     dropout: float | None = Field(None, ge=0, lt=1, description="A classifier's dropout rate; by default its own.")

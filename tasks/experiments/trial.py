@@ -21,11 +21,13 @@ from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
 from jepaflow.tasks.experiments.algoperf.facade import LOGGED_PREFIX
 from jepaflow.tasks.experiments.algoperf.planning import with_batch_size
 from jepaflow.tasks.experiments.algoperf.spec import TrainingCompleteError
+from jepaflow.tasks.experiments.timeout import step_timeout
 from jepaflow.tasks.experiments.workloads.workload import Workload, reaches
 from jepaflow.tasks.federation.findings import SiteTraces
 from jepaflow.tasks.federation.loop import TrainSites, is_last, run_rounds, train_in_turn
 from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.federation.rounds import open_journal
+from jepaflow.tasks.federation.site import train_site
 from jepaflow.tasks.run.description import Run, StartingPoint, save_run
 from jepaflow.tasks.run.executor import InProcess
 from jepaflow.tasks.run.journal import RoundRecord
@@ -143,14 +145,14 @@ class TrialRequest(Value):
     starting_point: StartingPoint | None = None
 
 
-def run_trial(config: Config, data: PreparedData) -> Trial:
+def run_trial(config: Config, data: PreparedData, heartbeat: Callable[[], None] = lambda: None) -> Trial:
     config, notes = with_batch_size(config)
     workload = Workload.of(config, data)
     if workload.splits.target is None:
         raise InputError("data.labels: a JEPA is scored by a probe, never by its loss, and the data has no labels.")
     count = min(config.workload.evaluations, workload.total_steps)
     stops = [workload.total_steps * part // count for part in range(count + 1)]
-    found = list(evaluations(workload, workload.training(), stops, lambda: None))
+    found = list(evaluations(workload, workload.training(), stops, heartbeat))
     return Trial.of(workload, found, notes, diverged=not found[-1].finite)
 
 
@@ -176,7 +178,8 @@ def evaluations(
         with _Clock(clock.seconds, clock.cpu_seconds) as spent:
             if taken:
                 prepare_for_evaluation(training, taken)
-        metrics = workload.evaluate(training.objective) | ({} if math.isfinite(loss) else {"train/loss": loss})
+        with heartbeats(heartbeat):
+            metrics = workload.evaluate(training.objective) | ({} if math.isfinite(loss) else {"train/loss": loss})
         if taken:
             training.optimizer.evaluated(taken, metrics)
         yield (evaluation := spent.evaluation(taken, metrics | logged))
@@ -187,31 +190,32 @@ def evaluations(
 def run_request(request: TrialRequest, heartbeat: Callable[[], None]) -> TrialResult:
     """A sweep's trial, in a worker."""
     started, weights_hash = time.time(), None
-    # A sweep's trials differ in pace by design, so their steps cannot tell a hang: only a frozen process is one.
-    with heartbeats(heartbeat):
+    with step_timeout(heartbeat, request.config.federation.deadline) as stepped:
         torch.set_num_threads(request.config.train.threads or 1)
         if request.scratch is None:
-            trial = run_trial(request.config, request.data)
+            trial = run_trial(request.config, request.data, stepped)
         else:
             try:
-                trial, weights_hash = _run_federated(request, RunFolder(Path(request.scratch)))
+                trial, weights_hash = _run_federated(request, RunFolder(Path(request.scratch)), stepped)
             finally:
                 shutil.rmtree(request.scratch, ignore_errors=True)
     return TrialResult(started=started, ended=time.time(), trial=trial, weights_hash=weights_hash)
 
 
-def _run_federated(request: TrialRequest, folder: RunFolder) -> tuple[Trial, str | None]:
+def _run_federated(request: TrialRequest, folder: RunFolder, heartbeat: Callable[[], None]) -> tuple[Trial, str | None]:
     """The sites train one after another, so the clock shows the sum of their work, with screening and aggregation."""
     config, workload = request.config, Workload.of(request.config, request.data)
     run = plan_run(config, request.data).model_copy(update={"starting_point": request.starting_point})
     rounds, count, limit = config.federation.rounds, config.workload.evaluations, config.workload.seconds or math.inf
     due = {-(-rounds * index // count) for index in range(count + 1)}
-    records, clock, found = rounds_of(folder, run), _Clock(), []
-    record = next(records)
+    with heartbeats(heartbeat):  # caching a frozen model's features takes no steps
+        records = rounds_of(folder, run, lambda requests: [train_site(each, heartbeat) for each in requests])
+        record, clock, found = next(records), _Clock(), []
     while record.outcome != "stopped":
         if record.round in due or clock.seconds >= limit:
             loss = {"train/loss": record.metrics["loss"]} if "loss" in record.metrics else {}
-            metrics = workload.evaluate(objective_after(folder, run, record)) | loss
+            with heartbeats(heartbeat):
+                metrics = workload.evaluate(objective_after(folder, run, record)) | loss
             found.append(clock.evaluation(record.round * run.sites_a_round * run.local_steps, metrics))
         if clock.seconds >= limit or is_last(run, record):
             break

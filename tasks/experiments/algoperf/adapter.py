@@ -19,7 +19,8 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.models.batch import Batch
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.tasks.experiments.algoperf import state as stored_state
-from jepaflow.tasks.experiments.algoperf.facade import Facade, Trainable, rng_for, set_dropout, to_algoperf
+from jepaflow.tasks.experiments.algoperf.facade import Facade, SmallFacade, Trainable, rng_for, set_dropout, to_algoperf
+from jepaflow.tasks.experiments.algoperf.small.forms import SmallForm
 from jepaflow.tasks.experiments.algoperf.submission import BrokenSubmission, Submission, Unsupported
 from jepaflow.tasks.training.assembly import SubmissionContext
 from jepaflow.tasks.training.optimizers.base import Optimizer, StepContext
@@ -39,7 +40,7 @@ class InputQueue:
     def __iter__(self) -> "InputQueue":
         return self
 
-    def __next__(self) -> dict[str, Tensor]:
+    def __next__(self) -> dict[str, Any]:
         batch, self.waiting = self.waiting, None
         if batch is None:
             batch, self.extra = self._context.batch(self._context.total_steps + self.extra), self.extra + 1
@@ -67,7 +68,8 @@ class Submitted(Optimizer):
                 "submission calls backward itself. Use a built-in optimizer."
             )
         self._wants_train_state = self._submission.declares("update_params", "train_state")
-        self._workload, self._queue = Facade(self._model, config, context), InputQueue(context)
+        facade = SmallFacade if isinstance(objective, SmallForm) else Facade
+        self._workload, self._queue = facade(self._model, config, context), InputQueue(context)
         self._hyperparameters = _named(config.train.hyperparameters)
         set_dropout(objective, getattr(self._hyperparameters, "dropout_rate", None))
         self._params: nn.Module = self._model
@@ -82,7 +84,7 @@ class Submitted(Optimizer):
         self._restore_training_weights()
         self._workload.outcome, self._queue.waiting = None, context.batch
         batch = self._call("data_selection", input_queue=self._queue, **self._progress())
-        if not isinstance(batch, Mapping) or "inputs" not in batch:
+        if batch is None:  # anything else is for `update_params` to read: LAWA passes on the queue itself
             raise self._broken("data_selection", batch, "a batch, such as next(input_queue)")
         train_state = {"train_state": self._train_state()} if self._wants_train_state else {}
         with self._recorded(context):

@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
 
 from jepaflow.configs.schema import Config
@@ -20,6 +21,7 @@ from jepaflow.models.objectives.classifier import Classified, Classifier
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.experiments.algoperf import spec
+from jepaflow.tasks.experiments.algoperf.small.forms import Predicted, SmallForm, packed, unpacked
 from jepaflow.tasks.experiments.algoperf.spec import ParameterType
 from jepaflow.tasks.experiments.algoperf.submission import BrokenSubmission, Unsupported
 from jepaflow.tasks.training.assembly import Scoring, SubmissionContext
@@ -28,7 +30,7 @@ from jepaflow.tasks.training.assembly import Scoring, SubmissionContext
 LAYERS = {
     (_BatchNorm,): (ParameterType.BATCH_NORM_SCALE, ParameterType.BATCH_NORM_BIAS),
     (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm): (ParameterType.LAYER_NORM_SCALE, ParameterType.LAYER_NORM_BIAS),
-    (nn.Conv1d, nn.Conv2d, nn.Conv3d): (ParameterType.CONV_WEIGHT, ParameterType.BIAS),
+    (_ConvNd,): (ParameterType.CONV_WEIGHT, ParameterType.BIAS),
     (nn.Embedding,): (ParameterType.EMBEDDING, ParameterType.BIAS),
     (nn.MultiheadAttention,): (ParameterType.ATTENTION_QKV, ParameterType.ATTENTION_BIAS),
     (nn.Module,): (ParameterType.WEIGHT, ParameterType.BIAS),
@@ -74,7 +76,7 @@ class Facade(spec.Workload):
 
     def __init__(self, model: Trainable, config: Config, context: SubmissionContext) -> None:
         self._config, self._context = config, context
-        self._supervised = isinstance(model.objective, Classifier)
+        self._supervised = isinstance(model.objective, Classifier | SmallForm)
         self._device = next(model.parameters()).device
         self.outcome: Outcome | None = None
         self.metrics_logger = MetricsLogger()
@@ -117,9 +119,9 @@ class Facade(spec.Workload):
         Views and masks follow from `rng`, so two passes with the same one see the same.
         """
         batch, training = augmented_and_preprocessed_input_batch, mode == spec.ForwardPassMode.TRAIN
-        kept = batch["weights"] != 0 if "weights" in batch else torch.ones(len(batch["inputs"]), dtype=torch.bool)
-        if not self._supervised and not kept.all():
-            batch = {name: tensor[kept] for name, tensor in batch.items()}
+        if not self._supervised:
+            kept = batch["weights"] != 0 if "weights" in batch else torch.ones(len(batch["inputs"]), dtype=torch.bool)
+            batch = batch if kept.all() else {name: tensor[kept] for name, tensor in batch.items()}
         set_dropout(params.train(training), dropout_rate)
         with (
             self._context.precision(),
@@ -129,7 +131,9 @@ class Facade(spec.Workload):
             outcome = params(_from_algoperf(batch), torch.Generator().manual_seed(_seed(rng)))
         if training and self.outcome is None:
             self.outcome = outcome
-        return outcome.logits if isinstance(outcome, Classified) else outcome.loss * kept.to(self._device), None
+        return outcome.logits if isinstance(outcome, Classified | Predicted) else outcome.loss * kept.to(
+            self._device
+        ), None
 
     def loss_fn(
         self, label_batch: Tensor, logits_batch: Tensor, mask_batch: Tensor | None = None, label_smoothing: float = 0.0
@@ -165,6 +169,26 @@ class Facade(spec.Workload):
         return self._context.scoring
 
 
+class SmallFacade(Facade):
+    """A small form of one of AlgoPerf's workloads brings its own loss."""
+
+    def __init__(self, model: Trainable, config: Config, context: SubmissionContext) -> None:
+        super().__init__(model, config, context)
+        assert isinstance(model.objective, SmallForm)
+        self._form, self.loss_type = model.objective, model.objective.loss_type
+
+    def loss_fn(
+        self, label_batch: Any, logits_batch: Any, mask_batch: Tensor | None = None, label_smoothing: float = 0.0
+    ) -> dict[str, Tensor]:
+        return self._form.loss(label_batch, logits_batch, mask_batch, label_smoothing)
+
+    def output_activation_fn(self, logits_batch: Any, framework: str = "pytorch") -> Any:
+        return self._form.activation(logits_batch)
+
+    def is_output_params(self, param_key: str) -> bool:
+        return param_key.startswith(self._form.output_layer)
+
+
 def parameter_types(model: nn.Module) -> dict[str, ParameterType]:
     """By the layer that holds each parameter."""
     attention: dict[nn.Module, ParameterType] = {}
@@ -179,7 +203,8 @@ def parameter_types(model: nn.Module) -> dict[str, ParameterType]:
         layer = model.get_submodule(path)
         if layer in attention:
             return ParameterType.ATTENTION_BIAS if "bias" in own else attention[layer]
-        return next(types for kinds, types in LAYERS.items() if isinstance(layer, kinds))["bias" in own]
+        by_class = next(types for kinds, types in LAYERS.items() if isinstance(layer, kinds))
+        return getattr(layer, "parameter_types", by_class)["bias" in own]
 
     return {name: type_of(name) for name, _ in model.named_parameters()}
 
@@ -189,23 +214,24 @@ def rng_for(*parts: int | str) -> np.ndarray:
     return np.array(divmod(seed_for(*parts) >> 1, 2**31), np.uint32)
 
 
-def to_algoperf(batch: Batch) -> dict[str, Tensor]:
+def to_algoperf(batch: Batch) -> dict[str, Any]:
     """A batch under AlgoPerf's names. A JEPA's targets are zeros."""
-    others, x = {name: tensor for name, tensor in batch.tensors.items() if name not in ("x", "y")}, batch.x
-    targets = batch.tensors.get("y", torch.zeros(len(x), dtype=torch.int64, device=x.device))
-    return {"inputs": x, "targets": targets, "weights": x.new_ones(len(x)), **others, **_identities(batch)}
+    ones = torch.ones(len(batch), device=batch.x.device)
+    tensors = {"y": torch.zeros_like(ones, dtype=torch.int64), "weights": ones, **batch.tensors}
+    others = {name: tensor for name, tensor in tensors.items() if name.partition("/")[0] not in ("x", "y")}
+    return {"inputs": packed(tensors, "x"), "targets": packed(tensors, "y"), **others, **_identities(batch)}
 
 
 def _identities(batch: Batch) -> dict[str, Tensor]:
     return {"ids": batch.ids.to(batch.x.device), "groups": batch.groups.to(batch.x.device)}
 
 
-def _from_algoperf(batch: Mapping[str, Tensor]) -> Batch:
+def _from_algoperf(batch: Mapping[str, Any]) -> Batch:
     rest = dict(batch)
-    x = rest.pop("inputs")
-    zeros = torch.zeros(len(x), dtype=torch.int64, device=x.device)
+    inputs = unpacked(rest.pop("inputs"), "x")
+    zeros = torch.zeros(len(inputs["x"]), dtype=torch.int64, device=inputs["x"].device)
     y, ids, groups = (rest.pop(name, zeros) for name in ("targets", "ids", "groups"))
-    return Batch({"x": x, "y": y, **rest}, ids.cpu(), groups.cpu())
+    return Batch({**inputs, **unpacked(y, "y"), **rest}, ids.cpu(), groups.cpu())
 
 
 def set_dropout(model: nn.Module, rate: float | None) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.own_code import describe, short_name
+from jepaflow.configs.training import SMALL_WORKLOADS
 from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
@@ -131,16 +132,19 @@ def with_batch_size(config: Config) -> tuple[Config, tuple[str, ...]]:
         config.train.batch_size,
     )
     workload = config.name if config.workload.network else short_name(config.model.objective)
+    small = config.workload.network in SMALL_WORKLOADS
     try:
         size = submission.call("get_batch_size", workload)
     except (LookupError, ValueError, NotImplementedError, AssertionError):
         size = None
-    if size is None:
+    if size is None and not small:
         return config, (f"{submission.name} has no batch size for {workload}, so the default is used: {default}",)
-    if not isinstance(size, numbers.Integral) or int(size) < 2:
+    if size is not None and (not isinstance(size, numbers.Integral) or int(size) < 2):
         raise BrokenSubmission(
             f"get_batch_size returned {repr(size)[:40]}; it must return a whole number of 2 or more "
             f"({submission.name}, line {submission.line_of('get_batch_size')})."
         )
+    if small or size is None:
+        return config, (f"The small forms of AlgoPerf's workloads take batches of {default}, not get_batch_size's",)
     sized = config.model_copy(update={"train": config.train.model_copy(update={"batch_size": int(size)})})
     return sized, (f"{submission.name} sets the batch size for {workload}: {size}, not {default}",) * (size != default)

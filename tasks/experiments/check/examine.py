@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from jepaflow.configs.support.errors import InputError
@@ -36,7 +37,9 @@ class _Attempt:
 def examine(request: Pair, heartbeat: Callable[[], None]) -> Cell:
     try:
         workload, notes = workload_of(request)
-        return _examine(request, workload, heartbeat).model_copy(update={"notes": notes})
+        # A submission's torch.compile would take a minute or more for each workload's shapes.
+        with torch.compiler.set_stance("default" if request.identical else "force_eager"):
+            return _examine(request, workload, heartbeat).model_copy(update={"notes": notes})
     except Unsupported as error:
         return Cell.unsupported(request, str(error))
     except BrokenSubmission as error:

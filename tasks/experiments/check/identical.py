@@ -20,6 +20,7 @@ from jepaflow.models.objectives.base import Objective
 from jepaflow.models.statistics.distributed import MIN_ROWS
 from jepaflow.tasks.experiments.check.matrix import Comparison, Pair
 from jepaflow.tasks.experiments.check.setting import flat, flat_weights, gap, trainable, with_train, workload_of
+from jepaflow.tasks.experiments.workloads.small import SmallWorkload
 from jepaflow.tasks.experiments.workloads.workload import Workload
 from jepaflow.tasks.training.device import choose_device
 from jepaflow.tasks.training.distributed.ranks import RankContext, lead
@@ -48,6 +49,8 @@ class _Skipped(Exception):
 
 
 def compare_paths(pair: Pair, workload: Workload, steps: int, heartbeat: Callable[[], None]) -> tuple[Comparison, ...]:
+    if isinstance(workload, SmallWorkload):
+        return (Comparison(path="all", result="skipped", reason="a small form runs in eager float32 only"),)
     plain = _train_path(workload, steps)
     paths: dict[str, tuple[Callable[[], dict[str, float]], dict[str, float]]] = {
         "compiled": (lambda: _gaps(plain, _train_path(workload, steps, _compile)), FLOAT32),

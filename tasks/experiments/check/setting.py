@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from jepaflow.configs.schema import Config
+from jepaflow.configs.training import SMALL_WORKLOADS
 from jepaflow.tasks.experiments.algoperf.planning import with_batch_size
 from jepaflow.tasks.experiments.algoperf.submission import Unsupported
 from jepaflow.tasks.experiments.check.matrix import Pair
 from jepaflow.tasks.experiments.check.plan import MAX_BATCH_SIZE
+from jepaflow.tasks.experiments.workloads.small import SmallWorkload
 from jepaflow.tasks.experiments.workloads.splits import fake_splits
 from jepaflow.tasks.experiments.workloads.workload import Workload
 
@@ -23,6 +25,8 @@ def workload_of(pair: Pair) -> tuple[Workload, tuple[str, ...]]:
         raise Unsupported(f"a batch of {config.train.batch_size:,} is too large for a check. Give --batch-size.")
     if config.model.objective == "spectral" and config.train.batch_size <= config.spectral.outputs:
         raise Unsupported(f"spectral needs a batch of more than its {config.spectral.outputs} outputs.")
+    if config.workload.network in SMALL_WORKLOADS and not pair.data:
+        return SmallWorkload(config), notes
     workload = Workload.of(config, pair.data) if pair.data else Workload(config, fake_splits(config))
     if workload.splits.target is None:
         notes = (*notes, "The data has no labels, so only losses were measured")

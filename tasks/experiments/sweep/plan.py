@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
@@ -128,7 +129,8 @@ def _checked(inputs: TrialInputs, federated: bool) -> Workload:
 
 def _key(inputs: TrialInputs, federated: bool) -> str:
     config, release = inputs.config, importlib.metadata.version("jepaflow")
-    settings = config.model_dump(mode="json", exclude={**dict.fromkeys(NOT_SWEEPABLE, True), "federation": {"workers"}})
+    left_out: dict[str, Any] = {**dict.fromkeys(NOT_SWEEPABLE, True), "federation": {"workers", "deadline"}}
+    settings = config.model_dump(mode="json", exclude=left_out)
     # A submission is told a classifier's name, to choose the batch size by.
     name = config.name if config.workload.network else None
     start = inputs.warm and inputs.warm.weights_hash

@@ -74,7 +74,7 @@ def needs_rounds(points: Sequence[Point]) -> bool:
     """Whether the trials take the pipeline's own rounds. All do or none, so that their clocks can be compared."""
 
     def federation(config: FederationConfig) -> dict[str, Any]:
-        return config.model_dump(exclude={"rounds", "workers"})
+        return config.model_dump(exclude={"rounds", "workers", "deadline"})
 
     return any(
         federation(point.config.federation) != federation(FederationConfig())

@@ -8,6 +8,7 @@ import torch
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.training import SMALL_WORKLOADS
 from jepaflow.models.batch import Batch
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.two_signals import SIGNALS
@@ -16,6 +17,7 @@ from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import declared_first
 from jepaflow.tasks.experiments.algoperf.planning import Noise
+from jepaflow.tasks.experiments.algoperf.submission import Unsupported
 
 # A trial is scored a dozen times. On 2,000 samples an accuracy is known to about a point.
 MAX_KNOWN, MAX_SCORED = 1000, 2000
@@ -66,6 +68,10 @@ class Splits:
 
 def real_splits(config: Config, data: PreparedData) -> Splits:
     """All sites as one. The hold-out's groups alternate between validation and test, whatever the seed."""
+    if config.workload.network in SMALL_WORKLOADS:
+        raise Unsupported(
+            "the small forms of AlgoPerf's workloads have fake batches. Use `jepaflow check`, without --data."
+        )
     if not data.readable:
         raise InputError("a workload needs its samples on this machine. Use `runner: local`, with data that is here.")
     supervised = config.workload.network is not None

@@ -6,6 +6,7 @@ import pytest
 from jepaflow.configs.loading import WORKLOADS, load_workload
 from jepaflow.configs.model import ON_FROZEN
 from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.training import SMALL_WORKLOADS
 from jepaflow.models.objectives.registry import OBJECTIVES
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.experiments.trial import Trial, run_trial
@@ -35,7 +36,9 @@ def test_every_objective_that_needs_no_frozen_model_is_a_workload_with_a_target(
     assert {config.model.objective for config in configs if not config.workload.network} == OBJECTIVES.keys() - {
         *ON_FROZEN
     }
-    assert [config.name for config in configs if config.workload.target is not None] == list(WORKLOADS)
+    assert [config.name for config in configs if config.workload.target is not None] == [
+        name for name in WORKLOADS if name not in SMALL_WORKLOADS
+    ]
 
 
 def test_a_classifier_learns_the_digits_and_meets_its_target_at_an_evaluation(prepared):

@@ -116,3 +116,16 @@ def test_a_network_that_differs_between_paths_fails_on_each(tmp_path, monkeypatc
     compared = [each for each in cell.comparisons if each.result != "skipped"]
     assert {each.path for each in compared} >= {"bfloat16", "two ranks", "exported"}
     assert all(each.result == "fail" and max(each.gaps.values()) > 1 for each in compared)
+
+
+def test_data_selection_may_hand_on_the_queue_itself(submission):
+    drawing = "    model, batch = current_param_container, [next(batch), next(batch)][1]\n"
+    path = submission(
+        {"return next(input_queue)": "return input_queue", "    model = current_param_container\n": drawing}
+    )
+    assert cell_of(path, steps=2).result == "pass"
+
+
+def test_a_submission_s_compiled_functions_run_eagerly(submission):
+    compiled = "    torch.compile(lambda x: x + 1, backend=lambda graph, inputs: 1 / 0)(loss)\n"
+    assert cell_of(submission({STEP: compiled + STEP})).result == "pass"

@@ -1,0 +1,1 @@
+"""Small forms of AlgoPerf's large workloads, on fake batches, for `jepaflow check` only."""
