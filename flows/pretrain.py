@@ -1,11 +1,14 @@
 """The main flow: from data to a verified, registered encoder."""
 
+from functools import partial
+
 from prefect import flow
 from prefect.states import State
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import RunFolder, Workspace
+from jepaflow.flows.fit import fit_and_register, fit_changed_labels, fit_unused_labels
 from jepaflow.flows.rounds import evaluate, train_rounds
 from jepaflow.flows.runtime.endings import announce, run_name
 from jepaflow.flows.runtime.launch import requested_config
@@ -36,20 +39,27 @@ def pretrain(
         config: A preset, a YAML file, or a whole config.
         set: Changes to it, each KEY=VALUE, such as train.lr=1e-3.
         if_changed: Skip the run if config, data and labels are as last time, and leave files still being written.
+            If only the labels changed, fit the champion's heads.
         resume: A run to go on with, in its own config: its id, or `last`.
     """
-    return supervise(requested_config(config, set, resume), resume, if_changed, prepare_run, train_and_register)
+    config = requested_config(config, set, resume)
+    opening = partial(prepare_run, config, if_changed)
+    return supervise(config, resume, if_changed, opening, train_and_register, fit_unused_labels)
 
 
-def prepare_run(config: Config, executor: Executor, if_changed: bool) -> RunFolder:
+def prepare_run(config: Config, if_changed: bool, executor: Executor) -> RunFolder:
     init = find_init(config)
     data = prepare(init.config, executor, init.spec, unattended=if_changed)
-    if if_changed:
-        Inputs.of(config, data.fingerprint).require_change(Workspace.current())
-    return open_run(init, data)
+    inputs = Inputs.of(config, data.fingerprint, data.samples_fingerprint)
+    only_labels = if_changed and inputs.require_change(Workspace.current()) == "labels"
+    folder = (fit_changed_labels(config, data, executor) if only_labels else None) or open_run(init, data)
+    inputs.save(folder)
+    return folder
 
 
 def train_and_register(live: LiveRun) -> Results:
+    if live.run.is_fit:
+        return fit_and_register(live)
     folder, executor = live.folder, live.executor
     if live.run.config.model.frozen:
         cache_features(folder, executor)

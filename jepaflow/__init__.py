@@ -7,12 +7,17 @@ from jepaflow.configs.support.errors import InputError, IntegrityError
 
 if TYPE_CHECKING:
     from jepaflow.model import load
-    from jepaflow.running import run
+    from jepaflow.running import fit, run
     from jepaflow.tasks.faults.watch import watch
 
-__all__ = ["InputError", "IntegrityError", "load", "run", "watch"]
+__all__ = ["InputError", "IntegrityError", "fit", "load", "run", "watch"]
 
-_HOMES = {"load": "jepaflow.model", "run": "jepaflow.running", "watch": "jepaflow.tasks.faults.watch"}
+_HOMES = {
+    "fit": "jepaflow.running",
+    "load": "jepaflow.model",
+    "run": "jepaflow.running",
+    "watch": "jepaflow.tasks.faults.watch",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,8 @@
-"""`jepaflow.run`."""
+"""`jepaflow.run` and `jepaflow.fit`."""
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from jepaflow.configs.loading import DEFAULT_PRESET, PRESETS, ConfigSource, Overrides, load_config, parse_overrides
 from jepaflow.configs.schema import Config
@@ -40,13 +41,25 @@ def run(
     return launch.resume(Workspace.current().find_run(resume))
 
 
+def fit(model: str | os.PathLike[str], *, data: Paths | None = None, set: Overrides = ()) -> Summary:
+    """Put new heads on a registered model's encoder, as `jepaflow fit` does, and return the summary.
+
+    Without `data`, the model's own sources are read again. `set` maps dotted keys to values, such as `data.labels`.
+    """
+    return launch.start_fit(os.fspath(model), _source(data), parse_overrides(set))
+
+
 def resolve_config(source: ConfigSource | None, data: Paths | None, overrides: Overrides) -> Config:
     if isinstance(source, str) and source not in PRESETS and not os.path.exists(source):  # noqa: PTH110 (takes any text)
         workspace = Workspace.current()
         if source == "last" or workspace.matching_runs(source):
             source = workspace.find_run(source).config
-    paths = [data] if isinstance(data, str | os.PathLike) else list(data or ())
-    changes = [("data.source", paths[0] if len(paths) == 1 else paths)] if paths else []
+    changes = _source(data)
     # Data without a config means images: the demo's views and sizes suit only its digits.
-    default = "images" if paths else DEFAULT_PRESET
+    default = "images" if changes else DEFAULT_PRESET
     return load_config(default if source is None else source, [*changes, *parse_overrides(overrides)])
+
+
+def _source(data: Paths | None) -> list[tuple[str, Any]]:
+    paths = [data] if isinstance(data, str | os.PathLike) else list(data or ())
+    return [("data.source", paths[0] if len(paths) == 1 else paths)] if paths else []

@@ -5,6 +5,7 @@ import contextvars
 import importlib
 import sys
 import time
+from typing import Any
 
 from jepaflow.configs.loading import ConfigSource, Overrides, load_config
 from jepaflow.configs.schema import Config
@@ -23,6 +24,28 @@ def start(config: Config, if_changed: bool = False) -> Summary:
     check_sources(config)
     webhook_url(config.notify)
     return _launch(config, None, if_changed)
+
+
+def start_fit(model: str, paths: list[tuple[str, Any]], overrides: Overrides) -> Summary:
+    """Its config is the model's, so it is read while Prefect starts."""
+    resolved: list[tuple[str, Config]] = []
+
+    def read_model() -> None:
+        importlib.import_module("jepaflow.flows.fit")
+        from jepaflow.tasks.registry.fitting import requested_fit
+
+        resolved.append(requested_fit(model, paths, overrides))
+
+    print("Starting Prefect and MLflow…", file=sys.stderr)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_began.reset, _began.set(time.time()))
+        stack.enter_context(prefect_session(read_model))
+        from jepaflow.flows.fit import fit
+
+        ((uri, config),) = resolved
+        webhook_url(config.notify)
+        stack.enter_context(executor_for(config, trains=False))
+        return outcome(fit(uri, config, return_state=True))
 
 
 def resume(folder: RunFolder) -> Summary:

@@ -21,7 +21,7 @@ from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.flows.runtime.endings import ending
 from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.flows.runtime.launch import start_time, verdict_of
-from jepaflow.tasks.cleanup.skipping import Inputs, NothingToDo, record_skip, single_instance
+from jepaflow.tasks.cleanup.skipping import NothingToDo, record_skip, single_instance
 from jepaflow.tasks.data.files.arrivals import StillArriving
 from jepaflow.tasks.federation.findings import SiteTraces
 from jepaflow.tasks.federation.task import fault_report
@@ -29,6 +29,7 @@ from jepaflow.tasks.report.results import Results
 from jepaflow.tasks.report.task import report
 from jepaflow.tasks.run.description import Run, load_run
 from jepaflow.tasks.run.executor import Executor
+from jepaflow.tasks.run.summary import Summary
 from jepaflow.tasks.tracking.mirror import Mirror
 
 
@@ -46,26 +47,34 @@ def supervise(
     config: Config,
     resume: str | None,
     if_changed: bool,
-    prepare: Callable[[Config, Executor, bool], RunFolder],
+    prepare: Callable[[Executor], RunFolder],
     stages: Callable[[LiveRun], Results],
+    fall_back: Callable[[Run, Summary, Executor], RunFolder | None] = lambda *_: None,
 ) -> State:
-    """`prepare` opens a new run, unless one is resumed, and `stages` take it to its results."""
+    """`prepare` opens a new run, unless one is resumed, and `stages` take it to its results.
+
+    Then `fall_back` may open a second run, whose summary is the result if it is promoted.
+    """
     began, workspace = start_time(), Workspace.current()
     if resume and (verdict := verdict_of(workspace.find_run(resume))):
         return ending(verdict)
+
+    def finish(folder: RunFolder) -> Summary:
+        with _live(folder, executor, began) as live:
+            return report(folder, quote(stages(live)), live.mirror, began)  # type: ignore[call-overload]
+
     try:
         with (
             single_instance(config, workspace) if if_changed else contextlib.nullcontext(),
             executor_for(config) as executor,
         ):
-            if resume:
-                folder = workspace.find_run(resume)
-            else:
-                with locked(workspace.lock("cache"), shared=True):  # until the folder tells gc what data it needs
-                    folder = prepare(config, executor, if_changed)
-                Inputs.of(config, load_run(folder).data.fingerprint).save(folder)
-            with _live(folder, executor, began) as live:
-                return ending(report(folder, quote(stages(live)), live.mirror, began))  # type: ignore[call-overload]
+            with locked(workspace.lock("cache"), shared=True):  # until the folder tells gc what data it needs
+                folder = workspace.find_run(resume) if resume else prepare(executor)
+            summary = finish(folder)
+            with locked(workspace.lock("cache"), shared=True):
+                second = fall_back(load_run(folder), summary, executor)
+            other = finish(second) if second else summary
+            return ending(other if other.status == "promoted" else summary)
     except (NothingToDo, StillArriving) as why:
         return ending(record_skip(config, why, workspace, began))
 

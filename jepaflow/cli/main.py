@@ -19,6 +19,7 @@ from jepaflow.configs.support.workspace import Workspace
 
 COMMANDS = {
     "run": ("jepaflow.cli.run:run", "Train an encoder, verify it and register it."),
+    "fit": ("jepaflow.cli.fit:fit", "Put new heads on a registered encoder, from new labels."),
     "runs": ("jepaflow.cli.runs:runs", "List recent runs."),
     "config": ("jepaflow.cli.run:config", "Check a config, and print it in full."),
     "embed": ("jepaflow.cli.inference:embed", "Embed images or recordings with a registered model."),

@@ -1,6 +1,6 @@
 """`jepaflow run`, with its verdict for the terminal, and `jepaflow config`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -57,7 +57,6 @@ def run(
         Go on with a run that was interrupted: its id, or `last`.
     """
     from jepaflow import running
-    from jepaflow.tasks.run.summary import Summary
 
     if dry_run:
         if resume:
@@ -67,8 +66,13 @@ def run(
 
         plan = preview(resolved)
         return Result(plan, "\n".join(plan["notes"]))
+    return reported(lambda: running.run(config, data=data, set=set, resume=resume, if_changed=if_changed))
+
+
+def reported(start: Callable[[], Summary]) -> Result:
+    """A run that fails has a summary too, once it has a folder."""
     try:
-        summary = running.run(config, data=data, set=set, resume=resume, if_changed=if_changed)
+        summary = start()
     except BaseException as error:
         folder = getattr(error, "run_folder", None)
         if folder is None or not folder.summary.exists():

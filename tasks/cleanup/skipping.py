@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
@@ -29,34 +30,42 @@ class NothingToDo(Exception):
 
 
 class Inputs(Value):
-    """Digests of what a run was given. `files` are the user's code, and a file of weights to start from."""
+    """Digests of what a run was given. `files` are the user's code, and a file of weights to start from.
+
+    `samples` is the data without its labels. Release 0.1.0 did not store it.
+    """
 
     format: int = 1
     config: str
     data: str
     files: str
+    samples: str = ""
 
     @classmethod
-    def of(cls, config: Config, data_fingerprint: str) -> "Inputs":
+    def of(cls, config: Config, data_fingerprint: str, samples: str = "") -> "Inputs":
         # Without defaults, so that a later release's new keys are no change.
         keys = config.model_dump(mode="json", exclude=IMMATERIAL, exclude_defaults=True)
         weights = Path(config.model.init)
         start = digest_of(weights) if weights.is_absolute() and weights.is_file() else None
-        return cls(config=name_of(keys), data=data_fingerprint, files=name_of(fingerprint_code(config), start))
+        files = name_of(fingerprint_code(config), start)
+        return cls(config=name_of(keys), data=data_fingerprint, files=files, samples=samples)
 
     def save(self, folder: RunFolder) -> None:
         write_atomically(folder.path / INPUTS, self.model_dump_json(indent=1))
 
-    def require_change(self, workspace: Workspace) -> None:
+    def require_change(self, workspace: Workspace) -> Literal["labels", "more"]:
         """Compares with the last run of this config that reached a verdict: one that broke is worth another try."""
         for folder in workspace.runs():
             with contextlib.suppress(*UNREADABLE):
                 earlier = Inputs.read(folder.path / INPUTS)
                 if earlier.config == self.config and (summary := Summary.read(folder.summary)).finished:
-                    if earlier != self:
-                        return
+                    if earlier.files != self.files:
+                        return "more"
+                    if earlier.data != self.data:
+                        return "labels" if self.samples and earlier.samples == self.samples else "more"
                     reason = f"Data, labels and config are as in run {folder.id[:8]}, which was {summary.status}."
                     raise NothingToDo(reason, summary.report)
+        return "more"
 
 
 @contextlib.contextmanager

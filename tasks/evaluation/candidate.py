@@ -88,5 +88,5 @@ def candidate_of(folder: RunFolder, run: Run, record: RoundRecord) -> Candidate:
         spec=run.data.spec,
         device=run.environment.device,
         store=str(folder.store),
-        weights=record.result if record.round else None,
+        weights=record.result if record.round or run.is_fit else None,
     )

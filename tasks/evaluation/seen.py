@@ -25,6 +25,8 @@ def trained_on(data: PreparedData) -> np.ndarray:
 def seen_by(folder: RunFolder, run: Run) -> np.ndarray | None:
     """By the run and by all that it descends from; None if some of that stayed at the sites, or was not passed on."""
     inherited = run.starting_point.seen(folder) if run.starting_point else NOTHING
+    if run.is_fit:
+        return inherited
     return np.union1d(trained_on(run.data), inherited) if run.data.readable and inherited is not None else None
 
 

@@ -51,7 +51,7 @@ def merge_sums(folder: RunFolder, record: RoundRecord, sums: list[Sums], recover
 def measure_baselines(folder: RunFolder, unwanted: Event) -> Baselines | None:
     run, start = load_run(folder), read_journal(folder)[0]
     untrained, published = candidate_of(folder, run, start), None
-    if run.config.model.init.startswith(HUGGING_FACE) and not untrained.is_adapted:
+    if run.config.model.init.startswith(HUGGING_FACE) and not (untrained.is_adapted or run.is_fit):
         published = untrained.model_copy(update={"weights": start.result})
     with contextlib.suppress(CancelledError):
         return probe_baselines(untrained, run.data, unwanted, published) if run.data.readable else None
@@ -63,10 +63,10 @@ def probe(folder: RunFolder, executor: Executor, baselines: Baselines | None) ->
     run = load_run(folder)
     candidate = candidate_of(folder, run, read_journal(folder)[-1])
     if run.data.readable:
-        probing, neighbours = run_probes(candidate, run.data, baselines), nearest_neighbours(candidate, run.data)
+        probing = run_probes(candidate, run.data, baselines)
     else:
-        probing, neighbours = (
-            probe_at_sites(candidate, run.data, str(folder.scratch), run.environment.threads, executor),
-            [],
-        )
+        probing = probe_at_sites(candidate, run.data, str(folder.scratch), run.environment.threads, executor)
+    if run.is_fit:  # the rest is about the encoder
+        return probing, []
+    neighbours = nearest_neighbours(candidate, run.data) if run.data.readable else []
     return replace(probing, distillation=student_and_teacher(candidate, run.data, probing)), neighbours

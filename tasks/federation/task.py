@@ -7,7 +7,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.files import strict_json, write_atomically
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData
 from jepaflow.tasks.faults.diagnosis import diagnose_run
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.federation.attempts import ask_site
@@ -22,9 +22,13 @@ from jepaflow.tasks.run.preparation import prepare_run
 
 @task(name="prepare-data", cache_policy=NO_CACHE)
 def prepare(
-    config: Config, executor: Executor, spec: InputSpec | None = None, unattended: bool = False
+    config: Config,
+    executor: Executor,
+    spec: InputSpec | None = None,
+    rule: HoldoutRule | None = None,
+    unattended: bool = False,
 ) -> PreparedData:
-    return prepare_run(config, executor, spec=spec, unattended=unattended)
+    return prepare_run(config, executor, spec=spec, rule=rule, unattended=unattended)
 
 
 @task(name="shard-weights", cache_policy=NO_CACHE)

@@ -21,7 +21,11 @@ def plan_from(init: Init, data: PreparedData) -> tuple[Run, InitialWeights | Non
 
 
 def open_folder(init: Init, data: PreparedData) -> RunFolder:
-    workspace, (run, start) = Workspace.current(), plan_from(init, data)
+    return new_folder(*plan_from(init, data))
+
+
+def new_folder(run: Run, start: InitialWeights | None) -> RunFolder:
+    workspace = Workspace.current()
     mark_interrupted_runs(workspace)
     folder = workspace.run_folder(create_mlflow_run(run))
     if run.starting_point and start:

@@ -1,7 +1,9 @@
 """Saving an objective as an MLflow model that loads without jepaflow, and checking that it came back the same."""
 
+import filecmp
 import functools
 import importlib.metadata
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,14 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from jepaflow.configs.support.errors import IntegrityError
 from jepaflow.models.embedder import exported
-from jepaflow.tasks.registry.card import ModelCard, StoredModel
+from jepaflow.tasks.registry.card import CARD, ModelCard, StoredModel
 from jepaflow.tasks.registry.export import check_parity, live_outputs
 
 CONTENTS = Path("artifacts") / "encoder"
+SERVED = Path(__file__).with_name("served.py")
 
 
-def save_model(model: StoredModel, scratch: Path) -> Path:
+def save_model(model: StoredModel, scratch: Path, like: Path | None = None) -> Path:
+    """The exported programs are copied from the model that it is `like`, if one is given."""
     import mlflow.pyfunc
 
     card, contents, destination = model.card, scratch / CONTENTS.name, scratch / "model"
@@ -25,19 +30,39 @@ def save_model(model: StoredModel, scratch: Path) -> Path:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in card.embeddings:
+            if like:
+                shutil.copyfile(like / CONTENTS / f"{name}.pt2", contents / f"{name}.pt2")
+                continue
             embedder = model.embedder(name)
             program = exported(embedder, (len(embedder.channels), *card.spec.size))
             torch.export.save(program, contents / f"{name}.pt2")
         mlflow.pyfunc.save_model(
             str(destination),
-            python_model=str(Path(__file__).with_name("served.py")),
+            python_model=str(SERVED),
             artifacts={CONTENTS.name: str(contents)},
             signature=_signature(card),
-            # Stated, since inferring them takes 20 s and pins a build that PyPI does not have.
-            pip_requirements=[f"{name}=={_release(name)}" for name in ("mlflow", "torch", "numpy")],
+            pip_requirements=_requirements(),
             metadata=card.model_dump(mode="json", exclude={"config", "digests"}),
         )
     return destination
+
+
+def has_programs_of(folder: Path, card: ModelCard) -> bool:
+    """Whether that saved model has this one's encoder, and was checked with the same code and libraries."""
+    theirs, served = ModelCard.read(folder / CONTENTS / CARD), folder / SERVED.name
+    return (
+        (theirs.weights_hash, theirs.spec, theirs.config.adapt) == (card.weights_hash, card.spec, card.config.adapt)
+        and served.read_bytes() == SERVED.read_bytes()
+        and set(_requirements()) <= set((folder / "requirements.txt").read_text().split())
+    )
+
+
+def check_copy(folder: Path, saved: Path) -> None:
+    """For a model whose programs have been checked before, which takes longer than the rest of a fit."""
+    for path in (path for path in saved.rglob("*") if path.is_file()):
+        copy = folder / path.relative_to(saved)
+        if not (copy.is_file() and filecmp.cmp(path, copy, shallow=False)):
+            raise IntegrityError(f"The stored model's {path.name} is not the file that was sent.")
 
 
 def check_load_back(folder: Path, live: StoredModel, samples: torch.Tensor) -> None:
@@ -86,5 +111,6 @@ def _signature(card: ModelCard) -> Any:
     )
 
 
-def _release(package: str) -> str:
-    return importlib.metadata.version(package).split("+")[0]
+def _requirements() -> list[str]:
+    """Stated, since inferring them takes 20 s and pins a build that PyPI does not have."""
+    return [f"{name}=={importlib.metadata.version(name).split('+')[0]}" for name in ("mlflow", "torch", "numpy")]

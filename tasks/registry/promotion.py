@@ -1,9 +1,13 @@
 """Registering a model that passed the gate, and deciding whether it becomes the champion."""
 
+import contextlib
+from dataclasses import replace
+
 import torch
 
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate, candidate_of
 from jepaflow.tasks.evaluation.head import Head
@@ -14,16 +18,17 @@ from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT
 from jepaflow.tasks.registry.card import ModelCard, Prediction, StoredModel
 from jepaflow.tasks.registry.champion import champion_version, promotion_lock, set_champion
 from jepaflow.tasks.registry.export import CHECKED_SAMPLES, made_up_samples
-from jepaflow.tasks.registry.versions import add_version, load_model
+from jepaflow.tasks.registry.versions import add_version, find_version, load_model
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.executor import Executor
 from jepaflow.tasks.run.journal import RoundRecord
 from jepaflow.tasks.sharding.store import Store
-from jepaflow.tasks.tracking.client import mlflow_client
+from jepaflow.tasks.tracking.client import ignoring, mlflow_client
 from jepaflow.tasks.verification.champion import ChampionComparison, ComparedModel, compare_with_champion
+from jepaflow.tasks.verification.new_labels import HeadRecord, Score
 
-# A version's tag: how many labels its first head was fitted on.
-LABELS_TAG = "head_labels"
+# A version's tags, for the comparison that will challenge it.
+LABELS_TAG, FINGERPRINT_TAG, SCORE_PREFIX = "head_labels", "labels_fingerprint", "head_score."
 
 
 class Registration(Value):
@@ -35,29 +40,34 @@ class Registration(Value):
 def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor, probing: Probing) -> Registration:
     name, candidate = run.config.model_name, candidate_of(folder, run, last)
     stored = _as_stored(folder, run, last, _as_served(candidate, probing), probing.heads)
-    version = add_version(name, stored, _samples(run), folder.scratch)
-    labels = probing.head_scores[0].labels if probing.heads else 0
-    mlflow_client().set_model_version_tag(name, str(version), LABELS_TAG, str(labels))
+    refits = stored.card.started_from if run.is_fit else None
+    version, record = add_version(name, stored, _samples(run), folder.scratch, refits), _record(run.data, probing)
+    tags = {LABELS_TAG: record.labels, FINGERPRINT_TAG: record.fingerprint}
+    tags |= {SCORE_PREFIX + key: value for key, value in vars(record.score).items()} if record.score else {}
+    for key, value in tags.items():
+        mlflow_client().set_model_version_tag(name, str(version), key, str(value))
     if not run.config.registry.promote:
         result = ChampionComparison(won=False, reason="It passed the gate. registry.promote is off, so no alias moves.")
-    elif probing.beaten:
-        reason = (
-            f"It passed the gate, but does not become the champion. {probing.beaten} `jepaflow promote` overrules that."
-        )
-        result = ChampionComparison(won=False, reason=reason)
     else:
-        result = _seek_alias(folder, run, version, _compared(stored, candidate, labels), executor)
+        ours = replace(_compared(stored, candidate, record), scores=probing.head_scores)
+        result = _seek_alias(folder, run, version, ours, probing.beaten, executor)
     return Registration(model_uri=f"models:/{name}/{version}", promoted=result.won, comparison=result)
 
 
 def _seek_alias(
-    folder: RunFolder, run: Run, version: int, ours: ComparedModel, executor: Executor
+    folder: RunFolder, run: Run, version: int, ours: ComparedModel, beaten: str | None, executor: Executor
 ) -> ChampionComparison:
     name = run.config.model_name
     with promotion_lock():
         while True:
             current = champion_version(name)
-            if current in (None, version):
+            # A baseline that beats the champion's own encoder is no reason to keep its old head.
+            if beaten and not (current and _tags(name, current).get("weights_hash") == ours.weights_hash):
+                reason = (
+                    f"It passed the gate, but does not become the champion. {beaten} `jepaflow promote` overrules that."
+                )
+                return ChampionComparison(won=False, reason=reason)
+            if current is None or current == version:
                 result = ChampionComparison(won=True, reason="It passed the gate, and no other model holds the alias.")
             else:
                 result = _compare(folder, run, ours, current, executor)
@@ -70,24 +80,48 @@ def _seek_alias(
 
 def _compare(folder: RunFolder, run: Run, ours: ComparedModel, version: int, executor: Executor) -> ChampionComparison:
     uri = f"models:/{run.config.model_name}/{version}"
-    labels = mlflow_client().get_model_version(run.config.model_name, str(version)).tags.get(LABELS_TAG, "")
     champion, scratch = load_model(uri), str(folder.scratch)
     weights = Store(scratch).put(champion.objective.weights(), SCRATCH_LAYOUT)
     card, device = champion.card, ours.model.device
-    theirs = Candidate(config=card.config, spec=card.spec, device=device, store=scratch, weights=weights)
-    result = compare_with_champion(
-        ours,
-        _compared(champion, theirs, int(labels) if labels.isdecimal() else 0),
-        run.data,
-        scratch,
-        run.environment.threads,
-        executor,
-    )
+    candidate = Candidate(config=card.config, spec=card.spec, device=device, store=scratch, weights=weights)
+    theirs = _compared(champion, candidate, head_record(uri, card, run.data))
+    result = compare_with_champion(ours, theirs, run.data, scratch, run.environment.threads, executor)
     return result.model_copy(update={"against": uri})
 
 
-def _compared(stored: StoredModel, candidate: Candidate, labels: int) -> ComparedModel:
-    return ComparedModel(candidate, stored.card.holdout_rule, stored.seen, stored.heads, labels)
+def _compared(stored: StoredModel, candidate: Candidate, record: HeadRecord) -> ComparedModel:
+    return ComparedModel(
+        candidate, stored.card.holdout_rule, stored.seen, stored.card.weights_hash, stored.heads, record
+    )
+
+
+def _record(data: PreparedData, probing: Probing) -> HeadRecord:
+    if not probing.heads:
+        return HeadRecord(fingerprint=data.labels_fingerprint)
+    first, predicts = probing.head_scores[0], {head.target: head.classes for head in probing.heads}
+    labels = next(target.labelled for target in data.targets if target.name == first.target)
+    return HeadRecord(predicts, labels, data.labels_fingerprint, Score(first.metric, first.value, *first.interval))
+
+
+def head_record(uri: str, card: ModelCard, data: PreparedData) -> HeadRecord:
+    """From a version's tags. One of release 0.1.0 has none, but its run tells whether it had this very `data`."""
+    tags, predicts = _tags(*find_version(uri)), {each.target: each.classes for each in card.predictions}
+    fingerprint, labels, score = tags.get(FINGERPRINT_TAG, ""), tags.get(LABELS_TAG, ""), None
+    with ignoring("RESOURCE_DOES_NOT_EXIST"):
+        if (
+            not fingerprint
+            and mlflow_client().get_run(card.run_id).data.params.get("data_fingerprint") == data.fingerprint
+        ):
+            fingerprint = data.labels_fingerprint
+    with contextlib.suppress(KeyError, ValueError):
+        score = Score(
+            tags[f"{SCORE_PREFIX}metric"], *(float(tags[SCORE_PREFIX + key]) for key in ("value", "low", "high"))
+        )
+    return HeadRecord(predicts, int(labels) if labels.isdecimal() else 0, fingerprint, score)
+
+
+def _tags(name: str, version: int) -> dict[str, str]:
+    return mlflow_client().get_model_version(name, str(version)).tags
 
 
 def _as_served(candidate: Candidate, probing: Probing) -> Candidate:

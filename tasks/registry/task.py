@@ -7,8 +7,9 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.evaluation.probes import Probing
+from jepaflow.tasks.registry.fitting import FitBase, load_base, plan_fit
 from jepaflow.tasks.registry.initial_weights import Init, resolve_init
-from jepaflow.tasks.registry.opening import open_folder
+from jepaflow.tasks.registry.opening import new_folder, open_folder
 from jepaflow.tasks.registry.promotion import Registration, register
 from jepaflow.tasks.run.description import load_run
 from jepaflow.tasks.run.executor import Executor
@@ -23,6 +24,16 @@ def find_init(config: Config) -> Init:
 @task(name="open-run", cache_policy=NO_CACHE)
 def open_run(init: Init, data: PreparedData) -> RunFolder:
     return open_folder(init, data)
+
+
+@task(name="find-encoder", cache_policy=NO_CACHE)
+def find_encoder(model: str, config: Config) -> FitBase:
+    return load_base(model, config)
+
+
+@task(name="open-fit", cache_policy=NO_CACHE)
+def open_fit(base: FitBase, data: PreparedData, preface: str | None) -> RunFolder:
+    return new_folder(*plan_fit(base, data, preface))
 
 
 @task(name="register", cache_policy=NO_CACHE)

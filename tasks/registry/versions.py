@@ -17,7 +17,7 @@ from jepaflow.configs.support.text import counted
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.encoders.hub import HUGGING_FACE
 from jepaflow.tasks.registry.card import CARD, StoredModel
-from jepaflow.tasks.registry.packaging import CONTENTS, check_load_back, save_model
+from jepaflow.tasks.registry.packaging import CONTENTS, check_copy, check_load_back, has_programs_of, save_model
 from jepaflow.tasks.registry.published import load_published
 from jepaflow.tasks.registry.to_safetensors import load_export
 from jepaflow.tasks.tracking.client import ignoring, mlflow_client, tracking_uri, workspace_uri
@@ -26,17 +26,26 @@ REGISTERED = re.compile(r"models:/([^/@]+)(?:@(.+)|/(\d+|latest))")
 LOGGED = re.compile(r"runs:/(\w+)/(.+)")
 
 
-def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: Path) -> int:
-    """Store the model, load it back, and only then register it. A resumed run finds the version that it made."""
+def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: Path, refits: str | None = None) -> int:
+    """Store the model, load it back, and only then register it. A resumed run finds the version that it made.
+
+    `refits` names the model whose encoder it has, if it only has new heads.
+    """
     client, card = mlflow_client(), model.card
     if existing := _version_of_run(card.run_id):
         return int(existing.version)
     source = f"{client.get_run(card.run_id).info.artifact_uri}/model"
     scratch.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        client.log_artifacts(card.run_id, str(save_model(model, Path(folder))), "model")
-    with _downloaded(source) as folder_back:
-        check_load_back(folder_back, model, samples)
+    with contextlib.ExitStack() as stack:
+        parent = stack.enter_context(_opened(refits)) if refits else None
+        like = parent if parent and has_programs_of(parent, card) else None
+        saved = save_model(model, Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))), like)
+        client.log_artifacts(card.run_id, str(saved), "model")
+        back = stack.enter_context(_downloaded(source))
+        if like:
+            check_copy(back, saved)
+        else:
+            check_load_back(back, model, samples)
     with ignoring("RESOURCE_ALREADY_EXISTS"):
         client.create_registered_model(name)
     tags = card.model_dump(include={"objective", "encoder", "pooling", "weights_hash", "journal_head"})
@@ -67,7 +76,7 @@ def load_model(uri: str) -> StoredModel:
         return load_published(uri)
     if uri.lower().endswith(".safetensors") and not URI.match(uri):
         return load_export(Path(uri))
-    with contextlib.nullcontext(Path(uri)) if Path(uri).is_dir() else _downloaded(_source(uri)) as folder:
+    with _opened(uri) as folder:
         if not (folder / CONTENTS / CARD).exists():
             raise InputError(f"{uri}: is not a model that jepaflow made. `jepaflow runs` lists those that are.")
         return StoredModel.read(folder / CONTENTS)
@@ -121,6 +130,10 @@ def _client_with_models(uri: str) -> Any:
 
 def _version_of_run(run_id: str) -> Any:
     return next(iter(mlflow_client().search_model_versions(f"run_id = '{run_id}'")), None)
+
+
+def _opened(uri: str) -> contextlib.AbstractContextManager[Path]:
+    return contextlib.nullcontext(Path(uri)) if Path(uri).is_dir() else _downloaded(_source(uri))
 
 
 @contextlib.contextmanager

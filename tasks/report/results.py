@@ -35,6 +35,7 @@ class Results:
 
 def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], results: Results, began: float) -> Summary:
     status, reason = _verdict(history, results)
+    reason = f"{run.preface} {reason}" if run.preface and not results.error else reason
     trained, probing, registration = results.trained, results.probing, results.registration
     names = [site.name for site in run.data.sites]
     entries = [(record.round, entry) for record in history for entry in record.entries]

@@ -40,7 +40,10 @@ class StartingPoint(Value):
 
 
 class Run(Value):
-    """`active` are the sites that have training samples; `local_steps` is what each takes in a round."""
+    """`active` are the sites that have training samples; `local_steps` is what each takes in a round.
+
+    A fit is a run with no rounds. Its `preface` says why it stands in for a training, if it does.
+    """
 
     format: int = 1
     started: float
@@ -51,6 +54,11 @@ class Run(Value):
     local_steps: int
     parameters: int
     starting_point: StartingPoint | None = None
+    preface: str | None = None
+
+    @property
+    def is_fit(self) -> bool:
+        return self.local_steps == 0
 
     @property
     def sites_a_round(self) -> int:

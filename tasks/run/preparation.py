@@ -80,6 +80,11 @@ def _prepare_at_sites(
         notes.append(f"Too few samples are held out at {listed(silent)} for sums over them to leave the site")
     return PreparedData(
         fingerprint=name_of({name: each.fingerprint for name, each in found.items()}),
+        # Of a site that runs release 0.1.0, any change counts as one of both.
+        samples_fingerprint=name_of(
+            {name: each.samples_fingerprint or each.fingerprint for name, each in found.items()}
+        ),
+        labels_fingerprint=name_of({name: each.labels_fingerprint or each.fingerprint for name, each in found.items()}),
         spec=spec,
         sites=sites,
         reference=_reference(config, spec, rule),

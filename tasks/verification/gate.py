@@ -14,6 +14,7 @@ from jepaflow.tasks.evaluation.agreement import Agreement
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.evaluate import Evaluation
 from jepaflow.tasks.evaluation.held_out import RETRIEVAL
+from jepaflow.tasks.evaluation.probes import Probing
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, Gain, paired_gain
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.run.description import load_run
@@ -141,6 +142,18 @@ def _no_critical(findings: Sequence[Finding]) -> Check:
     reason = f"Training went wrong: {', '.join(causes)}." if causes else "No finding is critical."
     result: Result = "fail" if causes else "pass"
     return Check(name="no_critical_finding", result=result, value=len(causes), threshold=0, reason=reason)
+
+
+def verify_heads(probing: Probing) -> Verification:
+    """A fit's encoder has passed the gate already, so it only needs a head."""
+    labels = probing.head_scores[0].labels if probing.heads else 0
+    reason = (
+        f"A head was fitted on {labels:,} labels. The encoder is unchanged."
+        if labels
+        else "No head could be fitted and scored. Add labels: a remote site withholds a class that it has few of."
+    )
+    check = Check(name="heads_fitted", result="pass" if labels else "fail", value=labels, threshold=1, reason=reason)
+    return Verification(passed=bool(labels), checks=(check,), gain=probing.gain)
 
 
 def run_gate(

@@ -5,10 +5,11 @@ from prefect.cache_policies import NO_CACHE
 
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.evaluation.evaluate import Evaluation
+from jepaflow.tasks.evaluation.probes import Probing
 from jepaflow.tasks.evaluation.scores import Gain
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.run.executor import Executor
-from jepaflow.tasks.verification.gate import Verification, run_gate
+from jepaflow.tasks.verification.gate import Verification, run_gate, verify_heads
 
 
 @task(name="verify", cache_policy=NO_CACHE)
@@ -21,3 +22,8 @@ def verify_model(
     executor: Executor,
 ) -> Verification:
     return run_gate(folder, trained, untrained, gain, findings, executor)
+
+
+@task(name="verify-heads", cache_policy=NO_CACHE)
+def verify_fit(probing: Probing) -> Verification:
+    return verify_heads(probing)

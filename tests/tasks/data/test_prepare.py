@@ -81,6 +81,19 @@ def test_the_fingerprint_follows_content_labels_and_split_but_not_paths(prepare,
     assert len(seen | {prepare(root).fingerprint}) == 4
 
 
+def test_samples_and_labels_have_fingerprints_of_their_own(prepare, folder, picture):
+    root = folder(CLASSES)
+    first = prepare(root)
+    (root / "dog/00.png").rename(root / "cat/moved.png")
+    relabelled, unlabelled = prepare(root), prepare(root, labels="none")
+    assert first.samples_fingerprint == relabelled.samples_fingerprint == unlabelled.samples_fingerprint
+    assert len({each.labels_fingerprint for each in (first, relabelled, unlabelled)}) == 3
+    Image.fromarray(picture(77)).save(root / "cat/new.png")
+    grown = prepare(root, labels="none")
+    assert grown.samples_fingerprint != first.samples_fingerprint
+    assert grown.labels_fingerprint == unlabelled.labels_fingerprint
+
+
 def test_a_copy_in_another_format_or_group_counts_once(prepare, folder):
     root = folder([f"p{index}_a.png" for index in range(20)])
     for index in range(20):
