@@ -8,14 +8,16 @@ from jepaflow.configs.support.errors import InputError, IntegrityError
 if TYPE_CHECKING:
     from jepaflow.model import load
     from jepaflow.running import fit, run
+    from jepaflow.serving.server import serve
     from jepaflow.tasks.faults.watch import watch
 
-__all__ = ["InputError", "IntegrityError", "fit", "load", "run", "watch"]
+__all__ = ["InputError", "IntegrityError", "fit", "load", "run", "serve", "watch"]
 
 _HOMES = {
     "fit": "jepaflow.running",
     "load": "jepaflow.model",
     "run": "jepaflow.running",
+    "serve": "jepaflow.serving.server",
     "watch": "jepaflow.tasks.faults.watch",
 }
 

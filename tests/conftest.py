@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,13 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+QUIET_CHROMIUM = (
+    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync", "--no-proxy-server"),
+    *("--disable-3d-apis", "--force-prefers-reduced-motion", "--window-size=1400,900"),  # WebGL without a GPU crawls
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
 
 
 def present(folder):
@@ -46,3 +54,17 @@ def tiny_vit(tmp_path_factory):
     sizes = {"size": {"shortest_edge": 36}, "crop_size": {"height": 32, "width": 32}}
     transformers.BitImageProcessorPil(**sizes, image_mean=[0.5] * 3, image_std=[0.25] * 3).save_pretrained(folder)
     return f"hf:{folder}"
+
+
+@pytest.fixture
+def chromium(tmp_path):
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        pytest.skip("chromium or chromedriver is absent")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in (*QUIET_CHROMIUM, f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)):
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        yield browser

@@ -6,7 +6,6 @@ The tests share one server and run in order. The `long` ones pass without the ot
 import contextlib
 import json
 import os
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -32,12 +31,6 @@ JEPAFLOW = [sys.executable, "-P", "-m", "jepaflow"]
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "prefect.yaml"
 FIRST_FILES, ALL_FILES = 1400, 1797
 TIMEOUT = 900
-QUIET_CHROMIUM = (
-    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync", "--no-proxy-server"),
-    *("--disable-3d-apis", "--force-prefers-reduced-motion", "--window-size=1400,900"),  # WebGL without a GPU crawls
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-)
 CURVES = ".scatterlayer .trace path.js-line"
 NO_ASSISTANT = 'localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true")'
 
@@ -199,36 +192,27 @@ def test_the_third_night_decodes_the_new_files_and_is_compared_with_the_champion
 
 
 @pytest.mark.long
-def test_chromium_shows_two_curves_the_alias_and_the_scheduled_run(up, tmp_path):
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("chromium or chromedriver is absent")
-    from selenium import webdriver
+def test_chromium_shows_two_curves_the_alias_and_the_scheduled_run(up, chromium, tmp_path):
+    chromium.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": NO_ASSISTANT})
 
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in (*QUIET_CHROMIUM, f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)):
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-        browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": NO_ASSISTANT})
+    def shows(name, url, *texts):
+        chromium.get(url)
+        up.wait(lambda: all(text in chromium.find_element("tag name", "body").text for text in texts))
+        chromium.save_screenshot(tmp_path / f"{name}.png")
 
-        def shows(name, url, *texts):
-            browser.get(url)
-            up.wait(lambda: all(text in browser.find_element("tag name", "body").text for text in texts))
-            browser.save_screenshot(tmp_path / f"{name}.png")
-
-        runs = mlflow_client().search_runs([mlflow_client().get_experiment_by_name("scans").experiment_id])
-        view = {
-            "runs": [run.info.run_id for run in runs],
-            "experiments": [runs[0].info.experiment_id],
-            "metric": "train/loss",
-            "plot_metric_keys": ["train/loss"],
-        }
-        query = "&".join(f"{key}={urllib.parse.quote(json.dumps(value))}" for key, value in view.items())
-        legend = [f"{run.info.run_name} (train/loss)" for run in runs]
-        shows("curves", f"{up.mlflow}/#/metric?{query}&x_axis=step", "Comparing 2 Runs", *legend)
-        assert len({line.get_attribute("d") for line in browser.find_elements("css selector", CURVES)}) == 2
-        shows("alias", f"{up.mlflow}/#/models", "scans", "@ champion", "Version 2")
-        shows("prefect", f"{up.prefect}/v2/runs?flow-run-search=scans", "auto-scheduled", "Promoted", "Skipped")
+    runs = mlflow_client().search_runs([mlflow_client().get_experiment_by_name("scans").experiment_id])
+    view = {
+        "runs": [run.info.run_id for run in runs],
+        "experiments": [runs[0].info.experiment_id],
+        "metric": "train/loss",
+        "plot_metric_keys": ["train/loss"],
+    }
+    query = "&".join(f"{key}={urllib.parse.quote(json.dumps(value))}" for key, value in view.items())
+    legend = [f"{run.info.run_name} (train/loss)" for run in runs]
+    shows("curves", f"{up.mlflow}/#/metric?{query}&x_axis=step", "Comparing 2 Runs", *legend)
+    assert len({line.get_attribute("d") for line in chromium.find_elements("css selector", CURVES)}) == 2
+    shows("alias", f"{up.mlflow}/#/models", "scans", "@ champion", "Version 2")
+    shows("prefect", f"{up.prefect}/v2/runs?flow-run-search=scans", "auto-scheduled", "Promoted", "Skipped")
 
 
 @pytest.mark.long

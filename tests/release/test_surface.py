@@ -30,6 +30,7 @@ from jepaflow.flows.runtime.servers.deployments import FLOWS
 from jepaflow.model import Model
 from jepaflow.models.encoders.registry import ENCODERS
 from jepaflow.models.objectives.registry import OBJECTIVES
+from jepaflow.serving.app import Answer, Health, Prediction
 from jepaflow.tasks.cleanup.webhook import Notice
 from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.evaluation.head_scores import BaselineScore, HeadScore, ModelCost
@@ -74,6 +75,8 @@ RECORDS = {
     "faults": Finding,
     "fix": Fix,
     "notify.webhook": Notice,
+    "POST /predict": Answer,
+    "GET /health": Health,
     "jepaflow sweep": SweepSummary,
     "jepaflow check": Matrix,
     "jepaflow drill": Score,
@@ -189,6 +192,7 @@ def surface():
     for name in FLOWS:
         found += flow(name)
     found += [Entry(owner, key) for owner, record in RECORDS.items() for key in record.model_fields]
+    found += [Entry("POST /predict", key) for key in Prediction.model_fields]
     found += [Entry("Summary", name) for name in ("passed", "finished") if hasattr(Summary, name)]
     found += [Entry("", f"exit {name}", str(code)) for name, code in vars(result).items() if name.isupper()]
     found += [Entry("status", status, f"exits {EXIT_CODES.get(status, 0)}") for status in choices(Status)]
