@@ -1,8 +1,9 @@
 """Config: where the samples come from and how they are split."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from jepaflow.configs.section import Encoding, Section
 from jepaflow.configs.signals import SignalsConfig
@@ -10,6 +11,11 @@ from jepaflow.configs.signals import SignalsConfig
 LABEL_WORDS = ("auto", "folders", "none")
 MAX_IMAGE_SIZE = 4096
 MAX_CHANNELS = 512
+MIN_TILE = 8
+
+
+def is_url(path: str) -> bool:
+    return bool(re.match(r"([a-z][a-z0-9]*::)*[a-z][a-z0-9+]+://", path))
 
 
 class TableConfig(Section):
@@ -53,15 +59,36 @@ class GroupConfig(TableConfig):
         return self
 
 
+def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("give the value for black and then a higher one for white, as in [-1000, 400]")
+    return bounds
+
+
+def _unset(value: object) -> bool:
+    """Such keys are not written out, since cache keys and fingerprints hash these sections."""
+    return not value
+
+
 class SourceConfig(Section):
     """One body of data: all of a run's, or one named site's."""
 
     source: str | tuple[str, ...] | None = Field(
-        None, description="`digits`, `fashion-mnist`, or one path or several. `--data` sets it."
+        None, description="`digits`, `fashion-mnist`, or one path or URL, or several. `--data` sets it."
     )
     labels: str | LabelsConfig = Field("auto", description="`auto`, `folders`, `none`, a table or a second folder.")
     group: str | GroupConfig | None = Field(
         None, description="What stays on one side of the split: a column of the labels table, or a pattern on the name."
+    )
+    range: Annotated[tuple[float, float], AfterValidator(_rising)] | None = Field(
+        None,
+        exclude_if=_unset,
+        description="The pixel values that are black and white, such as `[-1000, 400]`; guessed if not set.",
+    )
+    exclude: Annotated[tuple[str, ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)] = Field(
+        (),
+        exclude_if=_unset,
+        description="Patterns for the names of files or folders to leave out, such as `*_mask.*`.",
     )
 
 
@@ -73,6 +100,14 @@ class DataConfig(SourceConfig):
     channels: Literal["auto"] | Annotated[int, Field(ge=1, le=MAX_CHANNELS)] = Field(
         "auto", description="1 for grey, 3 for colour."
     )
+    resize: Literal["stretch", "pad", "crop"] | None = Field(
+        None,
+        exclude_if=_unset,
+        description="How images become square: `stretch` (unless a model crops), `pad`, `crop`.",
+    )
+    tile: Annotated[int, Field(ge=MIN_TILE, le=MAX_IMAGE_SIZE)] | None = Field(
+        None, exclude_if=_unset, description="Cut images into tiles of this side, with the file as their group."
+    )
     signals: SignalsConfig = SignalsConfig()
     holdout: float = Field(0.1, gt=0, lt=1, description="The share of groups that is never trained on.")
     subset_frac: float = Field(1.0, gt=0, le=1, description="Train on this seeded share of the training samples.")
@@ -80,3 +115,8 @@ class DataConfig(SourceConfig):
     settle_seconds: float = Field(
         10.0, ge=0, le=600, description="Scheduled and `--if-changed` runs take only files that stay unchanged so long."
     )
+
+    def at(self, site: SourceConfig) -> Self:
+        """With one site's own keys. The run's `range` holds where the site has none, and its `exclude` everywhere."""
+        shared = {"range": site.range or self.range, "exclude": tuple(dict.fromkeys(self.exclude + site.exclude))}
+        return self.model_copy(update={key: getattr(site, key) for key in SourceConfig.model_fields} | shared)

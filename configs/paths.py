@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jepaflow.configs.data import LABEL_WORDS
+from jepaflow.configs.data import LABEL_WORDS, is_url
 from jepaflow.configs.support.own_code import OWN_CODE_KEYS, anchored
 
 BUILT_IN_SOURCES = ("digits", "fashion-mnist")
@@ -19,7 +19,7 @@ def _path(value: str, folder: Path) -> str:
 
 
 def _unless(words: tuple[str, ...]) -> Anchor:
-    return lambda value, folder: value if value in words else _path(value, folder)
+    return lambda value, folder: value if value in words or is_url(value) else _path(value, folder)
 
 
 def _python_file(value: str, folder: Path) -> str:
@@ -35,8 +35,8 @@ def _starting_point(value: str, folder: Path) -> str:
 _SOURCE: dict[str, Anchor] = {
     "source": _unless(BUILT_IN_SOURCES),
     "labels": _unless(LABEL_WORDS),
-    "labels.path": _path,
-    "group.path": _path,
+    "labels.path": _unless(()),
+    "group.path": _unless(()),
 }
 # `*` stands for any key.
 ANCHORS: dict[str, Anchor] = {

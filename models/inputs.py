@@ -5,6 +5,7 @@ from typing import Literal
 from PIL import Image
 from pydantic import Field
 
+from jepaflow.configs.data import MAX_IMAGE_SIZE, MIN_TILE
 from jepaflow.configs.section import Value
 
 # A longer strip loses its ends before it is resized, which could otherwise take any amount of memory.
@@ -15,17 +16,22 @@ class Resize(Value):
     """How an image gets a spec's size: it is resized to that size / `crop_pct`, and its centre is cropped.
 
     With `keep_aspect` the shorter edge gets that length. A crop's offset is rounded down, as transformers does, or
-    with `round_offset` to the nearest pixel, as torchvision does.
+    with `round_offset` to the nearest pixel, as torchvision does. With `pad` the longer edge gets that
+    length instead, and the rest is black.
     """
 
     keep_aspect: bool = False
     crop_pct: float = Field(1.0, ge=0.25, le=4)
     interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] = "bilinear"
     round_offset: bool = False
+    pad: bool = Field(False, exclude_if=lambda pad: not pad)
 
     def apply(self, image: Image.Image, height: int, width: int) -> Image.Image:
         size = round(width / self.crop_pct), round(height / self.crop_pct)
-        if self.keep_aspect:
+        if self.pad:
+            long = max(image.size)
+            size = max(1, round(size[0] * image.width / long)), max(1, round(size[1] * image.height / long))
+        elif self.keep_aspect:
             short = min(image.size)
             image = self._centre(image, *(min(edge, MAX_ASPECT * short) for edge in image.size))
             size = max(size) * image.width // short, max(size) * image.height // short
@@ -42,10 +48,29 @@ class Resize(Value):
 STRETCH = Resize()
 
 
+class ValueRange(Value):
+    """The values in a file that become 0 and 1. A range that was not `stated` is a guess from the training data.
+
+    It `covers` the files whose type has no white ("floats", and wide integers), those too that have over 8 bits
+    ("deep"), or "all". `seen` is the training data's own span, which a stated range may be only a part of.
+    """
+
+    low: float
+    high: float
+    covers: Literal["floats", "deep", "all"] = "deep"
+    stated: bool = False
+    seen: tuple[float, float] | None = None
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.low, self.high
+
+
 class InputSpec(Value):
     """One sample is float32 [channels, *size]: an image in [0, 1], or a window of signals.
 
-    Without `resize`, whole images are stretched to `size`.
+    Without `resize`, whole images are stretched to `size`. With `tile`, they are first cut into tiles of that side.
+    Without `range`, white is the largest value of a file's type.
     """
 
     kind: str
@@ -57,6 +82,8 @@ class InputSpec(Value):
     rate: float | None = None
     # Left out when unset, since the cache's names and the sites' signed requests are made from this JSON.
     resize: Resize | None = Field(None, exclude_if=lambda resize: resize is None)
+    tile: int | None = Field(None, ge=MIN_TILE, le=MAX_IMAGE_SIZE, exclude_if=lambda tile: tile is None)
+    range: ValueRange | None = Field(None, exclude_if=lambda span: span is None)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -75,7 +75,7 @@ def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
     parts["labelled"] = parts["labelled"][~np.isnan(parts["labelled"].labels).all(1)]
     folder = Path(site.train.path).parent
     selections = {part: write_selection(chosen, folder) for part, chosen in parts.items()}
-    spec = request.spec or parts["train"].dataset.description.layout.spec
+    spec = data.spec if request.spec and request.spec.mean else parts["train"].dataset.description.layout.spec
     return PreparedSite(
         site=SiteData(name=site.name, fewest=request.fewest, **selections),
         fingerprint=data.fingerprint,

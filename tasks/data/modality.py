@@ -40,7 +40,7 @@ class Block:
 
     `ids` hash a sample's content. `origins` hash what it was cut from, and stand in where no group is given.
     `dropped` indexes DROP_REASONS. `extras` are the modality's own `columns`. `remarks` say what was guessed about
-    the file, each as `Topic: text`.
+    the file, each as `Topic: text`. `names` follow the file's own name, where `sample_names` cannot tell them.
     """
 
     x: np.ndarray
@@ -50,6 +50,7 @@ class Block:
     dropped: np.ndarray | int = 0
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
     remarks: tuple[str, ...] = ()
+    names: Sequence[str] = ()
 
 
 class Modality(Protocol):
@@ -89,6 +90,10 @@ class Modality(Protocol):
 
     def own_labels(self, path: Path) -> dict[str, np.ndarray]:
         """The labels that come with a file's samples, by name."""
+
+    def grouping(self, layout: Layout, surveys: Sequence[list[Any]]) -> str | None:
+        """What the samples' origins are, such as patients, if they are to count as groups."""
+        return None
 
     def describe(self, layout: Layout, surveys: Sequence[list[Any]]) -> str:
         """One line on what was picked."""

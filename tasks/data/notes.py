@@ -1,7 +1,8 @@
 """What the user is told about the data: how it was split and normalised, and which samples were skipped and why."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
@@ -57,15 +58,35 @@ def _site_notes(sites: Sequence[SiteData], targets: Sequence[Target], config: Co
 
 
 MAX_RECORDS_NAMED = 200
+MAX_NAMED_ALIKE = 10
+MAX_LINES = 50
 
 
 def unreadable_error(unreadable: dict[File, str], modality: Modality, *, skippable: bool = True) -> InputError:
-    lines = sorted(f"{file.path}: not a readable {modality.file} ({why})." for file, why in unreadable.items())
-    them = "it" if len(lines) == 1 else "them"
+    lines = by_reason({str(file.path): f"not a readable {modality.file} ({why})." for file, why in unreadable.items()})
+    them = "it" if len(unreadable) == 1 else "them"
     fix = f"Remove {them}, or set data.on_unreadable: skip." if skippable else "Nothing else is left to read."
-    if len(lines) == 1:
-        return InputError(f"{printable(lines[0])} {fix}")
-    return InputError("\n".join([f"{len(lines):,} files cannot be read. {fix}", *map(printable, lines)]))
+    if not unreadable:
+        return InputError(f"data.source: none of its files gives any {modality.sample}s.")
+    if len(unreadable) == 1:
+        return InputError(f"{lines[0]} {fix}")
+    return InputError("\n".join([f"{len(unreadable):,} files cannot be read. {fix}", *lines]))
+
+
+def by_reason(reasons: Mapping[str, str]) -> list[str]:
+    """A line for each file, but one for many whose reasons differ only in their numbers and in the file's name."""
+    alike = defaultdict(list)
+    for name, why in sorted(reasons.items()):
+        general = why.replace(name, "").replace(name.rpartition("/")[2], "")
+        alike[re.sub(r"-?(0x[\da-f]+|\d[\d.,]*(e[-+]?\d+)?)|b'.*'|\S+\.\w{3,4}:", "", general)].append(name)
+    lines = []
+    for names in sorted(alike.values(), key=lambda names: len(names) <= MAX_NAMED_ALIKE):
+        if len(names) <= MAX_NAMED_ALIKE:
+            lines += [f"{name}: {reasons[name]}" for name in names]
+        else:
+            lines.append(f"{len(names):,} files fail alike ({listed(names, 3)}). The first: {reasons[names[0]]}")
+    rest = [f"and {len(lines) - MAX_LINES:,} more"] * (len(lines) > MAX_LINES)
+    return [*map(printable, lines[:MAX_LINES]), *rest]
 
 
 def record_reports(decoded: dict[File, Decoded], unreadable: dict[File, str]) -> tuple[RecordReport, ...]:

@@ -9,12 +9,17 @@ from jepaflow.configs.data import DataConfig, SourceConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.files import write_atomically
-from jepaflow.models.inputs import InputSpec
+from jepaflow.models.inputs import InputSpec, ValueRange
 from jepaflow.tasks.data.cache.assemble import assemble
 from jepaflow.tasks.data.cache.dataset import FORMAT, Dataset
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.cache.selections import Chosen, write_selection
-from jepaflow.tasks.data.files.sources import already_prepared, paths_of, pointer_of, survey_source
+from jepaflow.tasks.data.files.excluding import mask_warnings
+from jepaflow.tasks.data.files.sources import RawSource, already_prepared, paths_of, pointer_of, survey_source
+from jepaflow.tasks.data.images.modality import as_configured
+from jepaflow.tasks.data.images.ranges import depth_warnings, level_warnings, merged, range_notes, with_range
+from jepaflow.tasks.data.images.sources import ranges_of_sites
+from jepaflow.tasks.data.images.survey import Survey
 from jepaflow.tasks.data.labels.targets import merge_targets, shared_labels
 from jepaflow.tasks.data.modality import Modality, modality_of
 from jepaflow.tasks.data.notes import summary_notes, unreadable_error
@@ -35,11 +40,14 @@ def prepare_data(
 ) -> PreparedData:
     """With `spec` and `rule`, those of a stored model, the samples are sized, normalised and split as its were.
 
+    Without `rule`, `spec` is only where training starts: the config's way of cutting and reading images is added to it.
     An `unattended` run leaves files that are still being written for next time, and may raise StillArriving.
     """
     cache, training = cache.absolute() / f"v{FORMAT}", spec is None
     modality = modality_of(spec.kind if spec else config.data.kind, config.data)
-    datasets, notes = _datasets(_sources(config), config.data, modality, spec, cache, unattended)
+    given = spec = as_configured(spec, config.data) if spec and spec.kind == "image" and not rule else spec
+    datasets, notes, span = _datasets(_sources(config), config.data, modality, spec, cache, unattended, not rule)
+    spec = spec.model_copy(update={"range": span}) if spec and not rule else spec
     owners = [name for name in datasets if name != COORDINATOR] or [COORDINATOR]
     descriptions = [datasets[name].description for name in owners]
     key = min((one.grouping for one in descriptions), key=lambda text: (not text.startswith(GROUP_PREFIX), text))
@@ -55,9 +63,11 @@ def prepare_data(
             f"data.holdout: every distinct {modality.sample} is held out, and none is left to train on. "
             "Add data, lower data.holdout, or check that data.group gives more than one group."
         )
-    spec = spec or descriptions[0].layout.spec
+    spec = spec or descriptions[0].layout.spec.model_copy(update={"range": span})
     if not spec.mean:
         spec = normalised(spec, [usable[name][trained[name]].column("moments") for name in owners])
+    if spec.kind == "image":
+        notes += level_warnings({name: usable[name].column("moments").mean(0) for name in owners}, given)
 
     folder = cache / "selections"
     if owners == [COORDINATOR]:
@@ -105,8 +115,12 @@ def _datasets(
     spec: InputSpec | None,
     cache: Path,
     unattended: bool,
-) -> tuple[dict[str, Dataset], list[str]]:
-    """Every source's prepared folder, all with samples of one shape, and notes. The first note is that shape."""
+    training: bool,
+) -> tuple[dict[str, Dataset], list[str], ValueRange | None]:
+    """Every source's prepared folder, all with samples of one shape; notes, of which the first is that shape; and the
+    value range for the model."""
+    own_ranges = {name: source.range for name, source in sources.items() if name != COORDINATOR}
+    sources = {name: config.at(source) for name, source in sources.items()}
     pointers = {name: pointer_of(source, config, spec, cache) for name, source in sources.items()}
     ready: dict[str, tuple[Dataset, list[str]]] = {}
     for name, source in sources.items():
@@ -123,17 +137,32 @@ def _datasets(
         raise unreadable_error(unreadable, modality, skippable=False)
     fixed = spec or next((dataset.description.layout.spec for dataset, _ in ready.values()), None)
     layout = modality.layout(headers, fixed and fixed.model_copy(update={"mean": (), "std": ()}))
-    for dataset, _ in ready.values():
-        _check_fits(dataset, layout.spec, config, stored_model=spec is not None)
+    for name, (dataset, _) in ready.items():
+        _check_fits(dataset, layout.spec, config.at(sources[name]), stored_model=spec is not None)
+    images = {name: _surveys(source) for name, source in raw.items() if layout.spec.kind == "image"}
+    of_sites = {name: (own_ranges.get(name), list(files.values())) for name, files in images.items()}
+    span, spans = ranges_of_sites(config.range, of_sites, fixed, training=training) if images else (None, {})
     for name, surveyed in raw.items():
-        ready[name] = assemble(surveyed, modality, layout, config, cache)
+        own = with_range(layout, spans[name], own=bool(sources[name].range)) if images else layout
+        dataset, cache_notes = assemble(surveyed, modality, own, config, cache)
+        if images:
+            masks = mask_warnings([item.file for item in (*surveyed.files, *surveyed.labelled_only)])
+            cache_notes = [*range_notes(spans[name], images[name]), *masks, *cache_notes]
+        ready[name] = dataset, cache_notes
         pointers[name].parent.mkdir(exist_ok=True)
-        write_atomically(pointers[name], ready[name][0].folder.name)
+        write_atomically(pointers[name], dataset.folder.name)
     notes = [modality.describe(next(iter(ready.values()))[0].description.layout, headers)]
     for name in sources:
         dataset, cache_notes = ready[name]
         notes += [f"{name}: {note}" if name else note for note in (*dataset.description.notes, *cache_notes)]
-    return {name: ready[name][0] for name in sources}, notes
+    notes += depth_warnings({name: each for name, each in spans.items() if name != COORDINATOR})
+    span = span or (spec and spec.range) or merged([each.description.layout.spec.range for each, _ in ready.values()])
+    return {name: ready[name][0] for name in sources}, notes, span
+
+
+def _surveys(source: RawSource) -> dict[str, Survey]:
+    found = ((item.file.name, Survey(*item.header)) for item in source.files)
+    return {name: survey for name, survey in found if survey.images}
 
 
 def _check_fits(dataset: Dataset, wanted: InputSpec, config: DataConfig, *, stored_model: bool) -> None:
@@ -147,8 +176,11 @@ def _check_fits(dataset: Dataset, wanted: InputSpec, config: DataConfig, *, stor
             f"{dataset.folder}: was prepared as {found.kind}s of shape {list(found.shape)}, which is not what this "
             "run needs. Match data.kind, data.image_size and data.channels to it, or give the raw files."
         )
-    if found.resize != wanted.resize:
+    wanted = wanted if stored_model or found.kind != "image" else as_configured(wanted, config)
+    if (found.resize, found.tile) != (wanted.resize, wanted.tile):
         raise InputError(f"{dataset.folder}: its images were not cropped as this model needs. Give the raw files.")
+    if config.range and found.range and found.range.bounds != config.range:
+        raise InputError(f"{dataset.folder}: was prepared with another range than data.range. Give the raw files.")
 
 
 def _everything(dataset: Dataset, rule: HoldoutRule, targets: Sequence[Target]) -> Chosen:

@@ -72,5 +72,6 @@ def _image_side(config: Config) -> float | None:
     modality, cache, sides = modality_of("image", config.data), Workspace.current().cache / f"v{FORMAT}", []
     for source in filter(paths_of, (config.data, *config.federation.named.values())):
         with contextlib.suppress(InputError):  # preparing the data says what is wrong
-            sides += [file.header[1] for file in survey_source(source, modality, cache).files]
+            files = survey_source(config.data.at(source), modality, cache).files
+            sides += [min(file.header[1], config.data.tile or file.header[1]) for file in files if file.header[0]]
     return statistics.median(sides) if sides else None

@@ -59,15 +59,19 @@ KEYS = (
 
 # Sent only for a run on a frozen model, which a site of 0.1.0 could not do, and would refuse for these keys.
 FROZEN_KEYS = ("model.frozen", *_numbers("adapt", AdaptConfig))
+# Sent only when set, for the same reason.
+OPTIONAL_KEYS = ("data.range", "data.resize", "data.tile")
 
 
 def settings_of(config: Config) -> Settings:
-    return {key: operator.attrgetter(key)(config) for key in (*KEYS, *(FROZEN_KEYS if config.model.frozen else ()))}
+    given = (key for key in OPTIONAL_KEYS if operator.attrgetter(key)(config))
+    keys = (*KEYS, *given, *(FROZEN_KEYS if config.model.frozen else ()))
+    return {key: operator.attrgetter(key)(config) for key in keys}
 
 
 def check_settings(settings: Settings) -> None:
     for key, value in settings.items():
-        if key not in KEYS + FROZEN_KEYS:
+        if key not in KEYS + FROZEN_KEYS + OPTIONAL_KEYS:
             raise Refusal(f"{key!r:.80} is not a setting that a site takes. Do both ends run the same jepaflow?")
         if key in NAMES and not (isinstance(value, str) and value in NAMES[key]):
             raise Refusal(f"{key}: a remote site runs only these, which are built in: {', '.join(sorted(NAMES[key]))}")
@@ -89,5 +93,7 @@ def config_at_site(settings: Settings, site: SiteSettings) -> Config:
     if config.data.kind != site.data.kind:
         raise Refusal(f"data.kind: the run is for {config.data.kind}s, and the site's config says {site.data.kind}s")
     signals = config.data.signals.model_copy(update=dict(site.data.signals))
-    data = config.data.model_copy(update=dict(site.data) | {"signals": signals})
+    data = config.data.model_copy(
+        update=dict(site.data) | {"signals": signals, "range": site.data.range or config.data.range}
+    )
     return config.model_copy(update={"data": data, "train": config.train.model_copy(update=dict(site.train))})

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jepaflow.configs.data import SourceConfig
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import listed
 from jepaflow.configs.support.workspace import Workspace
-from jepaflow.models.inputs import InputSpec
+from jepaflow.models.inputs import InputSpec, ValueRange
 from jepaflow.tasks.data.at_site import PreparedSite, PrepareRequest
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.files.arrivals import StillArriving
+from jepaflow.tasks.data.images.ranges import depth_warnings, level_warnings, merged
 from jepaflow.tasks.data.labels.targets import merge_targets
 from jepaflow.tasks.data.modality import modality_of
 from jepaflow.tasks.data.notes import summary_notes
@@ -55,7 +55,7 @@ def _prepare_at_sites(
         name: PrepareRequest(
             site=name,
             seed=config.seed,
-            data=config.data.model_copy(update={key: getattr(site, key) for key in SourceConfig.model_fields}),
+            data=config.data.at(site),
             spec=spec,
             rule=rule,
             unattended=unattended,
@@ -64,18 +64,21 @@ def _prepare_at_sites(
     }
     found = _ask(executor, requests)
     targets = merge_targets(each.targets for each in found.values())
-    found |= _ask(
-        executor,
-        {
-            name: request.model_copy(update={"targets": targets})
-            for name, request in requests.items()
-            if _numbering(found[name].targets) != _numbering(targets)
-        },
-    )
-    spec = spec or _shared_spec(found)
+    spans = {name: each.spec.range for name, each in found.items()}
+    span = merged(list(spans.values()))
+    again: dict[str, dict[str, object]] = {
+        name: {"targets": targets} for name in found if _numbering(found[name].targets) != _numbering(targets)
+    }
+    for name, own in spans.items():
+        if own and not own.stated and own != span:  # the same value must mean the same at every site
+            again[name] = again.get(name, {}) | {"spec": found[name].spec.model_copy(update={"range": span})}
+    found |= _ask(executor, {name: requests[name].model_copy(update=changes) for name, changes in again.items()})
+    spec = spec if spec and rule else _shared_spec(found, span)
     rule = rule or min((each.rule for each in found.values()), key=_groups_first)
     sites = tuple(each.site for each in found.values())
     notes = [*summary_notes(sites, targets, spec, rule, modality_of(spec.kind, config.data).sample, config), SKIPPED]
+    levels = {name: np.array(each.sums) / max(1, each.site.train.count) for name, each in found.items() if each.sums}
+    notes += [*depth_warnings(spans), *level_warnings(levels, None)]
     if silent := [site.name for site in sites if 0 < site.holdout.count < site.fewest]:
         notes.append(f"Too few samples are held out at {listed(silent)} for sums over them to leave the site")
     return PreparedData(
@@ -115,8 +118,8 @@ def _groups_first(rule: HoldoutRule) -> tuple[bool, str]:
     return not rule.key.startswith(GROUP_PREFIX), rule.key
 
 
-def _shared_spec(found: Mapping[str, PreparedSite]) -> InputSpec:
-    specs = {each.spec: name for name, each in found.items()}
+def _shared_spec(found: Mapping[str, PreparedSite], span: ValueRange | None) -> InputSpec:
+    specs = {each.spec.model_copy(update={"range": span}): name for name, each in found.items()}
     if len(specs) > 1:
         shapes = listed(f"{list(spec.shape)} at {name}" for spec, name in specs.items())
         raise InputError(f"The sites' samples differ in shape: {shapes}. Set data.image_size and data.channels.")

@@ -33,6 +33,7 @@ from jepaflow.tasks.verification.paired import PairedComparison
 
 # What shapes a window's values. The other keys of `data.signals` say how this data's files are read.
 FILTER_KEYS = ("rate", "window", "ecg_band", "ppg_band")
+INPUT_KEYS = ("shape", "resize", "tile", "range")
 
 
 class ChampionComparison(Value):
@@ -159,7 +160,7 @@ def _sides(ours: ComparedModel, theirs: ComparedModel, data: PreparedData, execu
 
     def prepared_for(model: Candidate) -> PreparedData:
         signals = with_filters(config.data.signals, model.config.data.signals)
-        same_input = (model.spec.shape, model.spec.resize) == (data.spec.shape, data.spec.resize)
+        same_input = all(getattr(model.spec, key) == getattr(data.spec, key) for key in INPUT_KEYS)
         if same_input and (signals, rule) == (config.data.signals, data.holdout_rule):
             return without_seen(data, seen)
         as_needed = config.model_copy(update={"data": config.data.model_copy(update={"signals": signals})})

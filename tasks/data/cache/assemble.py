@@ -54,7 +54,7 @@ def assemble(
         targets=_settle_targets(table, annotations),
         grouping=annotations.groups.rule,
         notes=(
-            *skipped_notes(records, unreadable),
+            *skipped_notes(records, unreadable | {file: one.skipped for file, one in decoded.items() if one.skipped}),
             *remark_notes(usable, modality.file),
             *duplicates,
             *annotations.notes,
@@ -109,7 +109,8 @@ def _found(
     name_of_sample = [
         places.setdefault(name, len(places))
         for file, count in zip(usable, counts, strict=True)
-        for name in modality.sample_names(file, range(count), alone=count == 1)
+        for name in [file.name + part for part in usable[file].names]
+        or modality.sample_names(file, range(count), alone=count == 1)
     ]
     second = {item.file for item in source.labelled_only}
     return Found(
@@ -123,6 +124,7 @@ def _found(
         window_seconds=layout.spec.size[0] / rate if rate else 0.0,
         others=others,
         unfinished=source.unfinished_paths,
+        grouping=modality.grouping(layout, [item.header for item in source.files]),
     )
 
 

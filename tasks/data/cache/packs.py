@@ -62,6 +62,7 @@ def survey_files(files: list[File], modality: Modality, memo: Path) -> tuple[lis
 
 
 FILES_PER_PACK = 50_000  # the most work that a kill can lose
+NAMES = "names.json"
 EXTRA = np.dtype("<f4")  # of a modality's own columns, and of no other field
 SPARE = "spare"  # the format has at least one such column
 
@@ -87,6 +88,7 @@ class Decoded:
     dropped: dict[str, int]
     skipped: str | None
     remarks: Sequence[str] = ()
+    names: Sequence[str] = ()
 
     @property
     def kept(self) -> int:
@@ -137,9 +139,10 @@ def _read_packs(folder: Path, digests: set[str]) -> dict[str, Decoded]:
         entries = json.loads((pack / "files.json").read_text())
         if wanted := digests & entries.keys():
             index, samples = np.load(pack / "index.npy"), pack / f"{pack.name}.bin"
+            names = json.loads((pack / NAMES).read_text()) if (pack / NAMES).exists() else {}
             for digest in wanted:
                 start, stop, dropped, skipped, *remarks = entries[digest]
-                known[digest] = Decoded(samples, index[start:stop], dropped, skipped, remarks)
+                known[digest] = Decoded(samples, index[start:stop], dropped, skipped, remarks, names.get(digest, ()))
     return known
 
 
@@ -159,6 +162,8 @@ def _write_pack(files: list[Surveyed], modality: Modality, layout: Layout, folde
             count += len(index)
         np.save(partial / "index.npy", joined(indexes, writer.dtype))
         (partial / "files.json").write_text(json.dumps(entries))
+        if names := {digest: writer.names[digest] for digest in entries if digest in writer.names}:
+            (partial / NAMES).write_text(json.dumps(names))
     if not entries:
         shutil.rmtree((folder / name).rename(folder / ".partial"))
     return failed
@@ -178,6 +183,7 @@ class _Writer:
         self.extras = extra_columns(self.dtype)
         self.lock = threading.Lock()
         self.rows = 0
+        self.names: dict[str, list[str]] = {}
 
     def add(self, surveyed: Surveyed) -> tuple[np.ndarray, dict[str, int], str | None, list[str]] | Unreadable:
         path, indexes = surveyed.file.path, []
@@ -188,6 +194,8 @@ class _Writer:
         while isinstance(step := attempt(lambda: next(blocks, None)), Block):
             indexes.append(self._append(step, dropped))
             remarks |= dict.fromkeys(step.remarks)
+            if step.names:
+                self.names.setdefault(surveyed.digest, []).extend(step.names)
         if isinstance(step, Unreadable):
             return step
         if attempt(lambda: stamp_of(self.modality.parts(path))) != surveyed.stamp:

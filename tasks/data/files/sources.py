@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from jepaflow.configs.data import DataConfig, SourceConfig
+from jepaflow.configs.data import DataConfig, SourceConfig, is_url
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import listed
 from jepaflow.models.inputs import InputSpec
@@ -14,10 +14,15 @@ from jepaflow.tasks.data.cache.dataset import MARKER, Dataset, is_prepared, open
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.cache.packs import Surveyed, survey_files
 from jepaflow.tasks.data.files.arrivals import StillArriving, is_fresh, is_temporary, parts_of, unfinished_files
+from jepaflow.tasks.data.files.excluding import without_excluded
 from jepaflow.tasks.data.files.listing import File, as_text, list_files, suffix_of
 from jepaflow.tasks.data.files.named import NAMED
+from jepaflow.tasks.data.files.urls import with_local_paths
 from jepaflow.tasks.data.labels.label_files import labels_of
 from jepaflow.tasks.data.modality import Modality
+
+MIRRORS = "mirrors"
+SURVEY_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -60,13 +65,17 @@ def paths_of(config: SourceConfig) -> tuple[str, ...]:
     return (config.source,) if isinstance(config.source, str) else config.source or ()
 
 
-def list_source(source: str, modality: Modality, named: Path, prefix: str = "") -> tuple[list[File], list[File]]:
+def list_source(
+    source: str, modality: Modality, named: Path, prefix: str = "", exclude: Sequence[str] = ()
+) -> tuple[list[File], list[File]]:
     """The files that hold samples, and the others. A file that is named outright is always tried."""
     if source in NAMED:
         if modality.sample != "image":
             raise InputError(f"{source} is a set of images. Give recordings with --data, or choose another preset.")
         return [File(NAMED[source](named), source)], []
     everything = list_files(Path(source), prefix)
+    if everything and Path(source).is_dir() and not (everything := without_excluded(everything, exclude)):
+        raise InputError(f"{source}: data.exclude ({listed(exclude)}) leaves none of its files. Narrow it.")
     files = modality.select(everything)
     if not files and Path(source).is_file():
         return everything, []
@@ -85,15 +94,17 @@ def survey_source(
     config: SourceConfig, modality: Modality, cache: Path, settle_seconds: float | None = None
 ) -> RawSource:
     """With `settle_seconds`, files that are still being written are left out."""
+    config = with_local_paths(config, cache / MIRRORS)
     paths, labels = paths_of(config), labels_of(config)
+    list_path = partial(list_source, modality=modality, named=cache / "named", exclude=config.exclude)
     prefixes = {path: _prefix(path, paths) if len(paths) > 1 else "" for path in paths}
-    listings = {path: list_source(path, modality, cache / "named", prefix) for path, prefix in prefixes.items()}
+    listings = {path: list_path(path, prefix=prefix) for path, prefix in prefixes.items()}
     others = [file for _, beside in listings.values() for file in beside]
     folder = labels.path if labels and Path(labels.path).is_dir() else None
     if folder in paths:  # the second folder is the source itself
         config, folder = config.model_copy(update={"labels": "folders"}), None
     elif folder:
-        listings[folder] = list_source(folder, modality, cache / "named", _prefix(folder, paths))
+        listings[folder] = list_path(folder, prefix=_prefix(folder, paths))
 
     unfinished = {file for file in others if is_temporary(file)}
     if settle_seconds is not None:
@@ -101,7 +112,7 @@ def survey_source(
         unfinished |= unfinished_files(config, given, others, modality, settle_seconds)
     readable, unreadable = {}, dict[File, str]()
     for path, (files, _) in listings.items():
-        memo = cache / "surveys" / f"{name_of(modality.sample, path)}.json"
+        memo = cache / "surveys" / f"{name_of(modality.sample, path, SURVEY_FORMAT)}.json"
         readable[path], failed = survey_files([file for file in files if file not in unfinished], modality, memo)
         unreadable |= failed
     second = readable.pop(folder) if folder else []
@@ -127,13 +138,16 @@ def _prefix(path: str, beside: Sequence[str]) -> str:
 def pointer_of(source: SourceConfig, data: DataConfig, spec: InputSpec | None, cache: Path) -> Path:
     """The file that names the folder last prepared from this source with these settings."""
     where = source.model_dump(mode="json", include=set(SourceConfig.model_fields))
-    how = data.model_dump(mode="json", include={"kind", "image_size", "channels", "signals"})
+    how = data.model_dump(mode="json", include={"kind", "image_size", "channels", "signals", "resize", "tile"})
     resized = [spec.resize.model_dump()] if spec and spec.resize else []
+    resized += [spec.model_dump(include={"tile", "range"})] if spec and (spec.tile or spec.range) else []
     return cache / "sources" / name_of(where, how, spec and spec.shape, *resized)
 
 
 def already_prepared(source: SourceConfig, pointer: Path, cache: Path) -> tuple[Dataset, str] | None:
     """The prepared folder that stands for a source, with a note: the source is one, or its files are gone."""
+    if any(map(is_url, paths_of(source))):
+        return None
     paths = [Path(path) for path in paths_of(source) if path not in NAMED]
     folders = [folder for path in paths for folder in _prepared_within(path)]
     if folders:

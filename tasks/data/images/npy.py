@@ -5,9 +5,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -22,18 +20,11 @@ IMAGES_KEY = re.compile(r"((?:train|val|test)_)?(images|x)(_(?:train|val|test))?
 MAX_FORTRAN_BYTES = 2 << 30  # such an array cannot be streamed by image
 
 
-def read(path: Path) -> Pictures:
+def read(path: Path) -> Iterator[Pictures]:
     if not zipfile.is_zipfile(path):
-        return pictures_of(_stack(lambda: path.open("rb")))
-    parts = [pictures_of(_stack(partial(_member, path, key))) for key in _image_keys(path)]
-    if len({part.guessed_white for part in parts} - {0}) > 1:
-        raise ValueError("its arrays are on different scales; scale all of them to 0–1, 0–255 or 0–65535")
-    return replace(
-        parts[0],
-        count=sum(part.count for part in parts),
-        deep=any(part.deep for part in parts),
-        chunks=lambda: chain.from_iterable(part.chunks() for part in parts),
-    )
+        yield pictures_of(_stack(lambda: path.open("rb")))
+    else:
+        yield from (pictures_of(_stack(partial(_member, path, key))) for key in _image_keys(path))
 
 
 def labels(path: Path) -> dict[str, np.ndarray]:

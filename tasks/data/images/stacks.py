@@ -9,7 +9,7 @@ from typing import IO, cast
 
 import numpy as np
 
-from jepaflow.tasks.data.images.pixels import Pictures, as_whole, check_size, fixed_white, white_of
+from jepaflow.tasks.data.images.pixels import Pictures, check_size, fixed_white, white_of
 
 CHUNK_VALUES = 1 << 20
 COLOUR_COUNTS = (1, 3, 4)
@@ -54,8 +54,7 @@ def pictures_of(stack: Stack, *, grey: bool = False) -> Pictures:
     shape, first = _four_axes(stack.shape, grey)
     count, (height, width, channels) = shape[0], (*shape[2:], shape[1]) if first else shape[1:]
     check_size(height, width, channels)
-    if stack.dtype.kind not in "biuf":
-        raise ValueError(f"its values are {stack.dtype}, not numbers")
+    white = fixed_white(stack.dtype)
     if count == 0:
         raise ValueError("it holds no images")
     values = height * width * channels
@@ -65,19 +64,11 @@ def pictures_of(stack: Stack, *, grey: bool = False) -> Pictures:
             chunk = flat.reshape(-1, *shape[1:])
             yield chunk.transpose(0, 2, 3, 1) if first else chunk
 
-    white, opaque, guessed = 255, False, False
-    if stack.dtype != np.uint8 or channels == 4:
+    kept = channels
+    if channels == 4:  # the last is no band if it is opaque throughout
         ranges = np.array([(chunk.min(), chunk.max(), chunk[..., -1].min()) for chunk in raw()], np.float64)
-        white = white_of(stack.dtype, ranges[:, 0].min(), ranges[:, 1].max())
-        guessed = not fixed_white(stack.dtype) and bool(ranges[:, 1].any())
-        opaque = channels == 4 and bool(ranges[:, 2].min() == white)
-    kept = channels - opaque
-    deep = stack.dtype.kind == "f" or white > 255
-
-    def chunks() -> Iterator[np.ndarray]:
-        return (as_whole(chunk[..., :kept], white) for chunk in raw())
-
-    return Pictures(count, height, width, kept, deep, chunks, guessed_white=white * guessed)
+        kept -= bool(ranges[:, 2].min() == white_of(stack.dtype, ranges[:, 0].min(), ranges[:, 1].max()))
+    return Pictures(count, height, width, kept, stack.dtype, white, lambda: (chunk[..., :kept] for chunk in raw()))
 
 
 def _four_axes(shape: tuple[int, ...], grey: bool) -> tuple[tuple[int, ...], bool]:

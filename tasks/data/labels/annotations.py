@@ -1,7 +1,7 @@
 """A source's labels and groups: from folders, arrays or a table, and what `labels: auto` picks."""
 
-import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,19 +10,20 @@ import numpy as np
 
 from jepaflow.configs.data import LabelsConfig, SourceConfig
 from jepaflow.configs.support.errors import InputError
-from jepaflow.configs.support.text import listed
-from jepaflow.tasks.data.files.listing import File, suffix_of, without_splits
+from jepaflow.configs.support.text import counted, listed
+from jepaflow.tasks.data.files.listing import without_splits
 from jepaflow.tasks.data.files.parallel import Unreadable, attempt
+from jepaflow.tasks.data.labels.auto import are_no_classes, obvious_table
 from jepaflow.tasks.data.labels.found import Found
 from jepaflow.tasks.data.labels.groups import Groups, groups_of
-from jepaflow.tasks.data.labels.label_files import LABELS_NAME, TABLE_SUFFIXES, labels_of
-from jepaflow.tasks.data.labels.matching import match_rows, names_found
+from jepaflow.tasks.data.labels.label_files import labels_of
+from jepaflow.tasks.data.labels.matching import match_rows
 from jepaflow.tasks.data.labels.table_labels import as_column, table_labels
 from jepaflow.tasks.data.labels.targets import Column, categories, one_spelling, respelled_note
 from jepaflow.tasks.data.modality import Modality
+from jepaflow.tasks.data.partition import GROUP_PREFIX
 
-SUBJECTS_NAME = re.compile(r"subject|patient|group", re.IGNORECASE)
-MAX_TABLES_TRIED = 8  # among more than this, none is the obvious one
+FROM_FOLDERS = "Labels: the subfolders"
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,23 @@ class Annotations:
 def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotations:
     settings = labels_of(config)
     labels, notes = _without_a_table(found, config, modality)
-    if settings and Path(settings.path).is_dir():
-        settings = None
-    elif config.labels == "auto":
-        settings = _obvious_table(found, config, notes, named_only=bool(labels))
-    table = found.table(settings) if settings else None
+    folders = (labels["label"].classes or ()) if notes and notes[0].startswith(FROM_FOLDERS) else ()
+    doubtful = config.labels == "auto" and are_no_classes(folders)
+    table = found.table(settings) if settings and not Path(settings.path).is_dir() else None
+    if config.labels == "auto" and (table := obvious_table(found, config, notes, rival=bool(labels) and not doubtful)):
+        settings = LabelsConfig(path=table.path)
+    if doubtful:
+        notes.append(
+            f"Labels: the subfolders ({listed(folders, 3)}) do not look like classes. If they are patients or "
+            "batches, set data.labels: none, and data.group to a pattern for them"
+        )
     matched = (table, match_rows(table, settings.id, found.index, "data.labels")) if table and settings else None
     if config.group:
         groups = groups_of(config.group, found, matched)
+    elif found.grouping:
+        count = len(np.unique(found.origins))
+        note = f"Groups: {count:,} among {counted(len(found.origins), 'image')}, by {found.grouping}"
+        groups = Groups(found.origins, GROUP_PREFIX + found.grouping, [f"{note}. For others, set data.group"])
     else:
         assumed = "Subjects: each record is taken for one subject. If some share a patient, set data.group"
         groups = Groups(found.origins, modality.origin, [] if found.start_seconds is None else [assumed])
@@ -54,6 +64,7 @@ def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotati
         try:
             labels, remarks = table_labels(*matched, settings, found, groups.column)
             notes = [f"Labels: from {Path(settings.path).name}; {matched[1].note}", *remarks]
+            notes += [_folders_passed_over(folders, grouped=bool(config.group or found.grouping))] if folders else []
         except InputError as error:
             if config.labels != "auto":
                 raise
@@ -62,6 +73,13 @@ def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotati
     files = frozenset(path for each in tables for path in each.files)
     guessed = {path: encoding for each in tables for path, encoding in each.guessed.items()}
     return Annotations(labels, groups, [*groups.notes, *(notes or ["Labels: none"])], files, guessed)
+
+
+def _folders_passed_over(folders: Sequence[str], *, grouped: bool) -> str:
+    note = f"Labels: the subfolders ({listed(folders, 3)}) are not used; to use them, set data.labels: folders"
+    return note + ". If they are patients, set data.group to a pattern for them" * (
+        are_no_classes(folders) and not grouped
+    )
 
 
 def _without_a_table(found: Found, config: SourceConfig, modality: Modality) -> tuple[dict[str, Column], list[str]]:
@@ -79,49 +97,21 @@ def _without_a_table(found: Found, config: SourceConfig, modality: Modality) -> 
         classes = len(column.classes or ()) if column else 0
         # One folder is no classification, and neither is a folder for each file.
         column = column if modality.folders_are_classes and 1 < classes < len(found.name_of) else None
+        if column and found.grouping and _one_for_each(column.values, found.origins):
+            return {}, [
+                f"Labels: none, since each subfolder is one {found.grouping}. To use them, set data.labels: folders"
+            ]
     elif column is None:
         raise InputError(
             f"data.labels: {second or 'the source'} has no subfolders to take classes from. "
             "Put each class in its own, or give a table."
         )
-    return ({"label": column}, [f"Labels: the subfolders{where}", *notes]) if column else ({}, [])
+    return ({"label": column}, [FROM_FOLDERS + where, *notes]) if column else ({}, [])
 
 
-def _obvious_table(found: Found, config: SourceConfig, notes: list[str], *, named_only: bool) -> LabelsConfig | None:
-    """The one table that names our samples. Against other labels, it must have `label` in its own name."""
-    tables = [file for file in found.others if suffix_of(file.path) in TABLE_SUFFIXES]
-    named = [file for file in tables if LABELS_NAME.search(file.path.name)]
-    wants_column = isinstance(config.group, str)
-    rest = [file for file in tables if wants_column or not SUBJECTS_NAME.search(file.path.name)]
-    tables = named if named or (named_only and not wants_column) else rest
-    if len(tables) > MAX_TABLES_TRIED:
-        return None
-    fitting = [file for file in tables if _names_samples(file, found, notes if file in named else [])]
-    if len(fitting) > 1:
-        notes.append(
-            f"Labels: no table is used, since several fit ({listed(file.name for file in fitting)}). "
-            "Set data.labels to one, or with a * to all that belong together"
-        )
-    if len(fitting) != 1:
-        return None
-    settings = LabelsConfig(path=str(fitting[0].path))
-    if named_only and not named and not found.table(settings).find(str(config.group)):
-        return None
-    return settings
-
-
-def _names_samples(file: File, found: Found, notes: list[str]) -> bool:
-    try:
-        table = found.table(LabelsConfig(path=str(file.path)))
-    except InputError as error:
-        notes.append(f"Labels: not taken from {error}")
-        return False
-    counts = names_found(table, found.index)
-    if not LABELS_NAME.search(file.path.name):  # any table has numbers that happen to be some file's name
-        counts = {heading: count for heading, count in counts.items() if 2 * count > len(table.columns[heading][:2000])}
-    if not any(counts.values()):
-        notes.append(f"Labels: not taken from {file.name}, since no row names any of the samples")
-    return any(counts.values())
+def _one_for_each(classes: np.ndarray, origins: np.ndarray) -> bool:
+    pairs = {*zip(np.nan_to_num(classes, nan=-1).tolist(), origins.tolist(), strict=True)}
+    return len(pairs) == len({one for one, _ in pairs}) == len({origin for _, origin in pairs})
 
 
 UNLABELLED_FOLDERS = frozenset({"unlabeled", "unlabelled", "unsorted"})

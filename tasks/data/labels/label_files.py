@@ -8,7 +8,7 @@ from jepaflow.configs.data import LABEL_WORDS, LabelsConfig, SourceConfig, Table
 from jepaflow.tasks.data.files.listing import File, suffix_of
 from jepaflow.tasks.data.labels.tables import files_by_name, is_pattern
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx")
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 LABELS_NAME = re.compile(r"label", re.IGNORECASE)
 # What lies beside an array: `labels.npy`, IDX labels, and CIFAR's class names.
 STORED_LABELS = re.compile(r".*labels.*(\.npy|ubyte|\.idx1?)(\.gz)?|.*(\.meta|_label_names)\.txt", re.IGNORECASE)

@@ -1,11 +1,12 @@
-"""The one reader of labels and subjects tables: delimited text or `.xlsx`, with every cell as text."""
+"""The one reader of tables: delimited text, `.xlsx`, JSON Lines or Parquet, with every cell as text."""
 
 import csv
 import glob
+import json
 import re
 import statistics
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,14 @@ from jepaflow.tasks.data.files.dialect import (
     separator_of,
     western,
 )
-from jepaflow.tasks.data.files.listing import as_text
+from jepaflow.tasks.data.files.listing import as_text, suffix_of
+from jepaflow.tasks.data.images.shards import NAME_COLUMN, parquet_columns
 
 MAX_TABLE_BYTES = 512 << 20  # unpacked
 MAX_ROWS = 10_000_000
 MAX_CELLS = 50_000_000
 MAX_COLUMNS = 2_000
+MAX_JSON_LINE = 16 << 20
 TITLE_ROWS = 30  # how far down the header may be
 ID_HEADING = re.compile(r"((image|img|file|record|recording|sample|picture|photo) ?)?(id|name|path|file ?name|file)?")
 FILE_COLUMN = "(file)"
@@ -72,6 +75,8 @@ def read_table(
     if not path.is_file():
         raise InputError(f"{path}: no such table.")
     try:
+        if read_columns := KEYED_FORMATS.get(suffix_of(path)):
+            return Table(str(path), as_cells(read_columns(path, encoding)), (path,))
         separator, used, raw = _rows(path, encoding)
         rows = [(line, cells) for line, row in raw if any(cells := [clean(cell) for cell in row])]
     except InputError:
@@ -114,22 +119,66 @@ def files_by_name(pattern: str, without: Collection[Path] = ()) -> dict[str, Pat
     return files
 
 
-def read_tables(pattern: str, header: Sequence[str] | None, without: Collection[Path], encoding: str | None) -> Table:
-    """One file a record, as one table whose FILE_COLUMN holds the record's name."""
-    files = files_by_name(pattern, without)
+def joined_tables(path: str, tables: Mapping[str, Table]) -> Table:
+    """Several files as one table, whose FILE_COLUMN holds each row's key in `tables`."""
     columns: dict[str, list[str]] = {FILE_COLUMN: []}
     headings: dict[str, str] = {}
-    guessed: dict[Path, str] = {}
-    for name, path in files.items():
-        before, table = len(columns[FILE_COLUMN]), read_table(path, header, encoding=encoding)
-        guessed |= table.guessed
+    for name, table in tables.items():
+        before = len(columns[FILE_COLUMN])
         for heading, cells in table.columns.items():
             column = columns.setdefault(headings.setdefault(heading_key(heading), heading), [])
             column += [""] * (before - len(column)) + cells
         columns[FILE_COLUMN] += [name] * (max(map(len, columns.values())) - before)
     count = len(columns[FILE_COLUMN])
     padded = {heading: cells + [""] * (count - len(cells)) for heading, cells in columns.items()}
-    return Table(pattern, padded, tuple(files.values()), table.separator, guessed)
+    guessed = {file: encoding for table in tables.values() for file, encoding in table.guessed.items()}
+    files = tuple(file for table in tables.values() for file in table.files)
+    return Table(path, padded, files, [*tables.values()][-1].separator, guessed)
+
+
+def as_cells(columns: Mapping[str, Sequence[Any]]) -> dict[str, list[str]]:
+    """Typed values as text. A list of classes is joined by `|`; boxes and other structures are no labels."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return "|".join(map(text, value)) if all(isinstance(item, str) for item in value) else ""
+        return "" if value is None or isinstance(value, dict | bytes) else clean(str(value))
+
+    cells = {heading: list(map(text, values)) for heading, values in columns.items()}
+    return {heading: texts for heading, texts in cells.items() if any(texts)}
+
+
+def _json_lines(path: Path, encoding: str | None) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
+    size = count = 0
+    with open_text(path, encoding, "strict") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_JSON_LINE), ""), 1):
+            if (size := size + len(line)) > MAX_TABLE_BYTES or number > MAX_ROWS:
+                raise _too_large(path)
+            if not line.strip():
+                continue
+            try:
+                row = {**json.loads(line)}
+            except (ValueError, TypeError):
+                raise ValueError(f"line {number} is not one JSON object of up to {MAX_JSON_LINE >> 20} MiB") from None
+            for heading, value in row.items():
+                cells = columns.setdefault(heading, [])
+                cells += [None] * (count - len(cells)) + [None if isinstance(value, dict) else value]
+            if len(columns) > MAX_COLUMNS or (count := count + 1) * len(columns) > MAX_CELLS:
+                raise _too_large(path)
+    return {heading: cells + [None] * (count - len(cells)) for heading, cells in columns.items()}
+
+
+def _parquet(path: Path, encoding: str | None) -> dict[str, list[Any]]:
+    import pyarrow.parquet as parquet
+
+    size = parquet.read_metadata(path)
+    if size.num_rows > MAX_ROWS or size.num_columns > MAX_COLUMNS or size.num_rows * size.num_columns > MAX_CELLS:
+        raise _too_large(path)
+    return {heading: cells for heading, cells in parquet_columns(path).items() if heading != NAME_COLUMN}
+
+
+KEYED_FORMATS = {".jsonl": _json_lines, ".parquet": _parquet}
 
 
 def _rows(path: Path, given: str | None) -> tuple[str | None, str | None, Iterator[tuple[int, Sequence[str]]]]:

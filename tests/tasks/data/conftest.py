@@ -1,8 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
 
+from jepaflow.configs.data import DataConfig
 from jepaflow.configs.schema import Config
+from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.inputs import read_inputs
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.samples import Samples
 
@@ -37,6 +42,33 @@ def prepare(tmp_path):
         return prepare_data(config, tmp_path / cache, spec=spec, rule=rule)
 
     return prepare
+
+
+@pytest.fixture
+def embedded():
+    """What a stored model is fed: x, and the samples' names and wholes. Without a spec, grey images as they are."""
+
+    def embedded(source, spec=None, *, size=None, channels=1, **data):
+        spec = spec or InputSpec(kind="image", channels=tuple("rgb"[:channels]), size=size, mean=(), std=())
+        chunks = list(read_inputs(source, spec, DataConfig(**data)))
+        return SimpleNamespace(
+            x=np.concatenate([chunk.x for chunk in chunks]),
+            names=[name for chunk in chunks for name in chunk.columns["names"]],
+            wholes=[name for chunk in chunks for name in chunk.wholes],
+        )
+
+    return embedded
+
+
+@pytest.fixture
+def trained(names):
+    """The first site's training samples, by name."""
+
+    def trained(data, site=0):
+        train = data.sites[site].train
+        return dict(zip(names(train), Samples(train).batch(np.arange(train.count)).x.numpy(), strict=True))
+
+    return trained
 
 
 @pytest.fixture
