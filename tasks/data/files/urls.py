@@ -50,7 +50,11 @@ def _mirror(url: str, mirrors: Path) -> tuple[str, str]:
             single = bool(posixpath.splitext(root)[1]) and system.isfile(root)
             found = {root: system.info(root)} if single else system.find(root, detail=True)
         above, name = posixpath.split(base)
-        copy = mirrors / name_of(url if pattern else url.replace(base, above).rstrip("/")) / (unquote(name).lstrip(".") or "root")
+        copy = (
+            mirrors
+            / name_of(url if pattern else url.replace(base, above).rstrip("/"))
+            / (unquote(name).lstrip(".") or "root")
+        )
         files = {path: info for path, info in found.items() if info["type"] == "file" and not path.endswith("/")}
         if not files:
             raise FileNotFoundError("no file is there")

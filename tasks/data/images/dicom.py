@@ -190,7 +190,7 @@ def decode_frame(content: bytes, runner: Any) -> bytes:
 
     uid, syntax = _pydicom().uid, runner.transfer_syntax
     # A stream that claims to be larger than the header says does not fit, and so takes no memory.
-    out = bytearray(runner.rows * runner.columns * runner.samples_per_pixel * max(2, runner.bits_allocated // 8))
+    out: Any = bytearray(runner.rows * runner.columns * runner.samples_per_pixel * max(2, runner.bits_allocated // 8))
     if syntax in uid.JPEG2000TransferSyntaxes:
         pixels = imagecodecs.jpeg2k_decode(content, out=out)
     elif syntax in uid.JPEGLSTransferSyntaxes:

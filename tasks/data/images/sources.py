@@ -45,7 +45,7 @@ def in_spatial_order(surveys: Mapping[File, Survey]) -> dict[File, str]:
         wholes.setdefault(found.place[0] if found.place else file, []).append(file)
     folders = {key: {file.name.rpartition("/")[0] for file in files} for key, files in wholes.items()}
     within = Counter(folder for key, each in folders.items() for folder in each if surveys[wholes[key][0]].images)
-    ordered = {}
+    ordered: dict[File, str] = {}
     for key, files in wholes.items():
         folder = min(folders[key])
         own_folder = folder and len(files) > 1 and len(folders[key]) == within[folder] == 1

@@ -140,7 +140,7 @@ class _Folders(Names):
     @cached_property
     def _within(self) -> dict[str, "_Folder"]:
         """A name that folders in several places have, such as `series1`, stands for none."""
-        places, paths = defaultdict(_Folder), defaultdict(set)
+        places, paths = defaultdict[str, _Folder](_Folder), defaultdict(set)
         for place, name in enumerate(self.names):
             for folder in (name[: mark.start()] for mark in re.finditer("/", name)):
                 for key in {_no_zeros(tail) for tail in (folder, *_tails(folder))}:
