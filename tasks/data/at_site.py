@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from pydantic import Field
 
 from jepaflow.configs.data import DataConfig, SourceConfig
 from jepaflow.configs.federation import FederationConfig, SiteConfig
@@ -33,7 +34,10 @@ class PrepareRequest(Value):
 
 
 class PreparedSite(Value):
-    """`sums` are of x and of x², by channel, over the training samples; there are none if `spec` needs none."""
+    """`sums` are of x and of x², by channel, over the training samples; there are none if `spec` needs none.
+
+    `deep` samples have more than 8 bits.
+    """
 
     format: int = 1
     site: SiteData
@@ -44,6 +48,7 @@ class PreparedSite(Value):
     sums: tuple[tuple[float, ...], ...]
     rule: HoldoutRule
     targets: tuple[Target, ...]
+    deep: bool = Field(False, exclude_if=lambda deep: not deep)
 
 
 def prepare_site(request: PrepareRequest, heartbeat: Callable[[], None]) -> PreparedSite:
@@ -75,7 +80,8 @@ def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
     parts["labelled"] = parts["labelled"][~np.isnan(parts["labelled"].labels).all(1)]
     folder = Path(site.train.path).parent
     selections = {part: write_selection(chosen, folder) for part, chosen in parts.items()}
-    spec = data.spec if request.spec and request.spec.mean else parts["train"].dataset.description.layout.spec
+    layout = parts["train"].dataset.description.layout
+    spec = data.spec if request.spec and request.spec.mean else layout.spec
     return PreparedSite(
         site=SiteData(name=site.name, fewest=request.fewest, **selections),
         fingerprint=data.fingerprint,
@@ -85,6 +91,7 @@ def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
         sums=() if spec.mean else parts["train"].column("moments").sum(0).tolist(),
         rule=data.holdout_rule,
         targets=own,
+        deep=layout.dtype == "uint16",
     )
 
 

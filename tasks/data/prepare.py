@@ -156,7 +156,10 @@ def _datasets(
         dataset, cache_notes = ready[name]
         notes += [f"{name}: {note}" if name else note for note in (*dataset.description.notes, *cache_notes)]
     notes += depth_warnings({name: each for name, each in spans.items() if name != COORDINATOR})
-    span = span or (spec and spec.range) or merged([each.description.layout.spec.range for each, _ in ready.values()])
+    if not raw:
+        span = (spec.range if spec else None) or merged(
+            [each.description.layout.spec.range for each, _ in ready.values()]
+        )
     return {name: ready[name][0] for name in sources}, notes, span
 
 

@@ -65,7 +65,7 @@ def _prepare_at_sites(
     found = _ask(executor, requests)
     targets = merge_targets(each.targets for each in found.values())
     spans = {name: each.spec.range for name, each in found.items()}
-    span = merged(list(spans.values()))
+    span = merged(list(spans.values()), by_type=any(each.deep and not each.spec.range for each in found.values()))
     again: dict[str, dict[str, object]] = {
         name: {"targets": targets} for name in found if _numbering(found[name].targets) != _numbering(targets)
     }
@@ -78,7 +78,7 @@ def _prepare_at_sites(
     sites = tuple(each.site for each in found.values())
     notes = [*summary_notes(sites, targets, spec, rule, modality_of(spec.kind, config.data).sample, config), SKIPPED]
     levels = {name: np.array(each.sums) / max(1, each.site.train.count) for name, each in found.items() if each.sums}
-    notes += [*depth_warnings(spans), *level_warnings(levels, None)]
+    notes += [*depth_warnings({name: each.spec.range for name, each in found.items()}), *level_warnings(levels, None)]
     if silent := [site.name for site in sites if 0 < site.holdout.count < site.fewest]:
         notes.append(f"Too few samples are held out at {listed(silent)} for sums over them to leave the site")
     return PreparedData(

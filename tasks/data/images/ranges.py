@@ -113,12 +113,16 @@ def _suits(model: InputSpec, spread: float, other: float) -> bool:
     return (3 * max(model.std)) ** 2 < spread * other
 
 
-def merged(spans: Sequence[ValueRange | None]) -> ValueRange | None:
-    """For a model of several sites: what holds all of their guesses, or else the first that was stated."""
+def merged(spans: Sequence[ValueRange | None], *, by_type: bool = False) -> ValueRange | None:
+    """For a model of several sites: what holds all of their guesses, or else the first that was stated.
+
+    `by_type` says that some site has deep files and needs no range, so that the model's must not clip those.
+    """
     guesses = [span for span in spans if span and not span.stated]
     if not guesses:
-        return next(filter(None, spans), None)
+        return None if by_type else next(filter(None, spans), None)
     widest = max(guesses, key=lambda span: len(COVERED[span.covers]))
+    guesses += [ValueRange(low=0, high=USUAL_WHITES[-1])] * (by_type and widest.covers != "floats")
     return widest.model_copy(update={"low": min(it.low for it in guesses), "high": max(it.high for it in guesses)})
 
 

@@ -34,7 +34,9 @@ def ranges_of_sites(
         name: span if any(ranges.covers(span, each.kind) for each in sites[name][1]) else None
         for name, span in spans.items()
     }
-    return shared or ranges.merged(list(used.values())), used
+    return shared or ranges.merged(
+        list(used.values()), by_type=any(each.kind == "deep" and not each.windowed for each in pooled)
+    ), used
 
 
 def in_spatial_order(surveys: Mapping[File, Survey]) -> dict[File, str]:

@@ -161,6 +161,8 @@ def test_a_site_of_another_depth_is_named_until_it_has_its_range(prepare, write,
     data = prepare(federation={"sites": sites}, **ALL)
     np.testing.assert_allclose(in_order(trained(data, 0)), SHARES[3:], atol=1e-4)
     np.testing.assert_allclose(in_order(trained(data, 1)), SHARES, atol=1e-4)
+    again = prepare(federation={"sites": sites}, spec=data.spec, rule=data.holdout_rule, **ALL)
+    assert again.sites == data.sites
     assert not warnings(data)
 
 
