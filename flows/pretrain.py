@@ -16,7 +16,7 @@ from jepaflow.flows.runtime.supervision import LiveRun, supervise
 from jepaflow.tasks.cleanup.skipping import Inputs
 from jepaflow.tasks.evaluation.task import cache_features, measure_baselines, probe
 from jepaflow.tasks.federation.task import fault_report, prepare, shard_weights
-from jepaflow.tasks.registry.task import find_init, open_run, register_model
+from jepaflow.tasks.registry.task import check_drift, find_init, open_run, register_model
 from jepaflow.tasks.report.results import Results
 from jepaflow.tasks.run.executor import MAX_SITES_AT_ONCE, Executor
 from jepaflow.tasks.verification.task import verify_model
@@ -69,7 +69,7 @@ def train_and_register(live: LiveRun) -> Results:
     probed = probe.submit(folder, executor, baselines)  # type: ignore[call-overload]
     trained, untrained = evaluate(live, last, final=True), evaluate(live, first, final=True)
     probing, neighbours = probed.result()
-    findings = fault_report(folder, live.traces)
+    findings = [*fault_report(folder, live.traces), *check_drift(folder, executor)]
     verification = verify_model(folder, trained, untrained, probing.gain, findings, executor)
     registration = register_model(folder, executor, probing) if verification.passed else None
 

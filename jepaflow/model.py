@@ -1,14 +1,20 @@
 """`jepaflow.load`."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 
+from jepaflow.configs.support.text import counted
 from jepaflow.tasks.data.inputs import OnFile, Source, read_inputs
+from jepaflow.tasks.evaluation.multi_label import MultiLabel
+from jepaflow.tasks.evaluation.novelty import embed_with_features, is_much
 from jepaflow.tasks.registry.card import StoredModel
 from jepaflow.tasks.registry.versions import load_model
+
+logger = logging.getLogger(__name__)
 
 Columns = dict[str, np.ndarray]
 
@@ -24,7 +30,7 @@ class Model:
         self.weights_hash = stored.card.weights_hash
         self.encoder = stored.card.encoder
         self.pooling = stored.card.pooling
-        self.targets = {head.target: head.classes for head in stored.heads}
+        self.targets = stored.targets
 
     def embed(self, source: Source, *, tokens: bool = False, signal: str | None = None) -> np.ndarray:
         """float32 [N, D] for a file, a folder, a list of paths or an array; with `tokens`, [N, patches, width].
@@ -39,13 +45,13 @@ class Model:
         """`names`, and `label` [N] with `probabilities` [N, classes], or `value` [N]; for windows, their times too.
 
         Last come `confidence` and `unfamiliar` (0 or 1), as float32 [N]. They are NaN if the model has no record of
-        what its training data was like.
+        what its training data was like. For several findings, `label` is as `Mass|Effusion`.
         """
         return _joined(self.predictions(source, target=target))
 
     def classes(self, target: str | None = None) -> tuple[str, ...]:
         """The names of the columns of `predict`'s `probabilities`."""
-        return self._stored.head(target).classes
+        return self._stored.predictor(target).classes
 
     def chunks(self, source: Source, *, signal: str | None = None) -> Iterator[Columns]:
         """`embed`, a few hundred rows at a time: `embeddings`, `tokens`, `names`, and the times of windows."""
@@ -56,13 +62,28 @@ class Model:
             yield {"embeddings": embeddings.numpy(), "tokens": tokens.numpy(), **chunk.columns}
 
     def predictions(self, source: Source, *, target: str | None = None) -> Iterator[Columns]:
-        """`predict`, a few hundred rows at a time."""
-        head = self._stored.head(target)
-        for chunk in self.chunks(source):
-            del chunk["tokens"]
-            outputs = head.outputs(chunk.pop("embeddings"))
-            unknown = np.full(len(chunk["names"]), np.nan, np.float32)
-            yield chunk | outputs | {"confidence": unknown, "unfamiliar": unknown}
+        """`predict`, a few hundred rows at a time. It ends by logging a warning if much was unfamiliar."""
+        card, predictor, embedder = self._stored.card, self._stored.predictor(target), self._stored.embedder(None)
+        samples = unfamiliar = 0
+        for chunk in read_inputs(source, card.spec, card.config.data, embedder.channels, self._on_file):
+            embeddings, features = embed_with_features(embedder, torch.from_numpy(chunk.x))
+            outputs = predictor.outputs(embeddings)
+            confidence, flags = np.full((2, len(embeddings)), np.nan, np.float32)
+            if detector := self._stored.detector:
+                confidence[:], flags[:] = detector.familiarity(features), detector.unfamiliar(features)
+            if isinstance(predictor, MultiLabel):
+                confidence *= predictor.confidence(outputs["probabilities"])
+            elif predictor.classes:
+                confidence *= outputs["probabilities"].max(1)
+            samples, unfamiliar = samples + len(flags), unfamiliar + int((flags == 1).sum())
+            yield chunk.columns | outputs | {"confidence": confidence, "unfamiliar": flags}
+        if is_much(unfamiliar, samples):
+            logger.warning(
+                "Warning: the input is unlike the model's training data in %s of %s. Do not trust the answers that "
+                "are marked `unfamiliar`. Check the input, or train with such data.",
+                f"{unfamiliar:,}",
+                counted(samples, "sample"),
+            )
 
 
 def load(model: str | os.PathLike[str]) -> Model:

@@ -8,7 +8,7 @@ SETTABLE = ("data", "views", "verification", "spectral.timesteps", "spectral.att
 
 
 def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
-    """Measure a registered model on the held-out part of some data, beside an untrained encoder and the raw input.
+    """Score a model's own head on new labels, and its encoder beside an untrained one and the raw input.
 
     Parameters
     ----------
@@ -27,12 +27,16 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
 
     from jepaflow.cli.run import MAX_RECALLS, table
     from jepaflow.configs.support.text import printable
+    from jepaflow.models.encoders.hub import HUGGING_FACE
     from jepaflow.running import resolve_config
     from jepaflow.tasks.registry.assessment import assess
+    from jepaflow.tasks.registry.published import load_published
     from jepaflow.tasks.registry.versions import load_model
     from jepaflow.tasks.report.wording import HEAD_COLUMNS, figure, head_rows, probe_columns, probe_row, recall_lines
+    from jepaflow.tasks.run.summary import METRIC_NAMES
 
-    stored = load_model(model)
+    size = dict(overrides).get("data.image_size", "auto")
+    stored = load_published(model, size) if model.startswith(HUGGING_FACE) else load_model(model)
     trained_on = stored.card.config
     settable = SETTABLE if trained_on.model.objective == "spectral" else (*SETTABLE, "spectral.schedule")
     for key, _ in overrides:
@@ -52,12 +56,25 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
         [attribute, figure(values["energy_ratio"]), figure(values["in_sample"])]
         for attribute, values in result["recoverability"].items()
     ]
+    registered = [
+        [
+            head["target"],
+            METRIC_NAMES.get(head["metric"], "MAE"),
+            figure(head["value"], head["metric"]),
+            " to ".join(figure(bound, head["metric"]) for bound in head["interval"]),
+            figure(head["calibration_error"]),
+            f"{head['n']:,}",
+        ]
+        for head in result["registered_heads"]
+    ]
     tables = [
+        (("registered head", "metric", "score", "95% interval", "calibration error", "new labels"), registered),
         (("measure", "trained", "untrained"), measures),
         (HEAD_COLUMNS, head_rows(result["heads"], result["baselines"])),
         (probe_columns(result["baselines"]), [probe_row(probe) for probe in result["probes"]]),
         (("attribute", "energy ratio", "in sample"), recovered),
     ]
     lines = [*result["notes"], result["verification"]["checks"][-1]["reason"]]
+    lines += [f"Registered head: {line}" for line in recall_lines(result["registered_heads"], MAX_RECALLS)]
     notes = Text("\n".join(map(printable, lines + recall_lines(result["heads"], MAX_RECALLS))))
     return Result({"model_uri": model, **result}, Group(notes, *(table(*each) for each in tables if each[1])))

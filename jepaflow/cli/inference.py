@@ -32,7 +32,7 @@ class Counter:
     """One live line on a terminal; in a log, a line every few seconds."""
 
     def __init__(self) -> None:
-        self.samples = self._done = self._files = 0
+        self.samples = self.unfamiliar = self._done = self._files = 0
 
     def on_file(self, done: int, files: int) -> None:
         self._done, self._files = done, files
@@ -44,6 +44,7 @@ class Counter:
         with bar if console.is_terminal else contextlib.nullcontext():
             for chunk in chunks:
                 self.samples += len(chunk["names"])
+                self.unfamiliar += int(np.sum(chunk.get("unfamiliar", 0) == 1))
                 seconds = max(time.monotonic() - began, 1e-3)
                 text = f"{counted(self.samples, 'sample')}, {self.samples / seconds:,.0f} a second"
                 if self._files > 1:
@@ -146,9 +147,10 @@ def predict(model: str, input: str, /, *, out: Path, target: str | None = None) 
     input
         A file or a folder.
     out
-        The .csv file to write: each sample's name, and its label and class probabilities, or its value.
+        The .csv file to write: each sample's name; its label and class probabilities, or its value; the confidence in
+        that answer; and whether the sample is unfamiliar.
     target
-        Which label to predict, where the model has several; by default the gate's.
+        Which label to predict, where the model has several; by default the gate's, or all findings if it is one.
     """
     check_destination(out, input)
     from jepaflow.configs.support.text import counted, printable
@@ -156,11 +158,12 @@ def predict(model: str, input: str, /, *, out: Path, target: str | None = None) 
     from jepaflow.models.encoders.hub import HUGGING_FACE
     from jepaflow.tasks.registry.card import published_has_no_head
     from jepaflow.tasks.registry.versions import load_model
+    from jepaflow.tasks.report.wording import figure
 
     if model.startswith(HUGGING_FACE):  # before it is downloaded
         raise published_has_no_head(model)
     stored, counter = load_model(model), Counter()
-    head = stored.head(target)
+    head, findings = stored.predictor(target), stored.findings(target)
     write_csv(out, counter.follow(Model(stored, counter.on_file).predictions(input, target=target)), head.classes)
     data = {
         "out": str(out),
@@ -168,5 +171,13 @@ def predict(model: str, input: str, /, *, out: Path, target: str | None = None) 
         "target": head.target,
         "classes": list(head.classes),
         "weights_hash": stored.card.weights_hash,
+        "unfamiliar": counter.unfamiliar if stored.detector else None,
+        "findings": [{"name": each.target, "auroc": each.auroc, "threshold": each.threshold} for each in findings],
     }
-    return Result(data, f"Wrote {counted(counter.samples, 'prediction')} of {printable(head.target)} to {out}.")
+    lines = [
+        *(f"{each.target}: AUROC {figure(each.auroc, 'auroc')}, threshold {each.threshold:.3g}" for each in findings),
+        f"Wrote {counted(counter.samples, 'prediction')} of {head.target} to {out}.",
+    ]
+    if counter.unfamiliar:
+        lines.append(f"Marked as unfamiliar: {counter.unfamiliar:,} ({counter.unfamiliar / counter.samples:.0%}).")
+    return Result(data, "\n".join(map(printable, lines)))

@@ -33,7 +33,7 @@ class Version:
         if uri.startswith(HUGGING_FACE):  # before it is downloaded
             raise published_has_no_head(uri)
         stored = load_model(uri)
-        stored.head(target)  # refuses a model that only embeds
+        stored.predictor(target)  # refuses a model that only embeds
         stored.embedder(None)  # loads a frozen backbone now, and not in the first request
         return cls(uri, Model(stored), target, modality_of(stored.card.spec.kind, stored.card.config.data))
 

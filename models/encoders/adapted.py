@@ -132,7 +132,12 @@ class Adapted(Encoder):
         return self.frozen.changed(x, self.changes) if self.changes else self.frozen(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        features = self.tuned_features(x) if self.embedding == "network" else self.frozen(x)
+        return self.embedding_of(self.frozen_features(x))[:, None]
+
+    def frozen_features(self, x: Tensor) -> Tensor:
+        return self.tuned_features(x) if self.embedding == "network" else self.frozen(x)
+
+    def embedding_of(self, features: Tensor) -> Tensor:
         if self.embedding == "published":
             embedding = features[:, : self.frozen.parts[0]]
         elif self.embedding == "depths":
@@ -142,7 +147,7 @@ class Adapted(Encoder):
         else:
             outputs = functional.normalize(self.network(self.adapter.network_inputs(features)))
             embedding = torch.cat([outputs, ADAPTER_WEIGHT * self.adapter.evened(features)], 1)
-        return embedding[:, None]
+        return embedding
 
     def include_frozen(self) -> None:
         """Changes to the blocks are merged into this copy of their weights."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.text import listed
+from jepaflow.tasks.data.labels.targets import is_yes_no
 from jepaflow.tasks.evaluation.cross_validation import Validated
 from jepaflow.tasks.evaluation.scores import Gain, measurable
 from jepaflow.tasks.faults.finding import Finding, Fix
@@ -26,7 +27,7 @@ class HeadScore(Value):
     """The head that is served, scored on `n` labels that it was not fitted on. It was fitted on `labels`.
 
     `by_class` is each class's recall. `features` names the feature set that was chosen, and `alternatives` scores the
-    others.
+    others. A yes/no label has a `threshold` for its probability among several findings: its share of the labels.
     """
 
     target: str
@@ -39,6 +40,7 @@ class HeadScore(Value):
     protocol: str
     features: str
     alternatives: dict[str, float]
+    threshold: float | None = None
 
     @classmethod
     def of(cls, head: Validated) -> "HeadScore":
@@ -53,6 +55,7 @@ class HeadScore(Value):
             protocol=head.protocol,
             features=head.head.features,
             alternatives=dict(head.alternatives),
+            threshold=head.labels[1] / head.labels.sum() if is_yes_no(head.target.classes) else None,
         )
 
 

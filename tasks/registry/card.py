@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError, computed_field
+from pydantic import Field, ValidationError, computed_field
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 
@@ -25,6 +25,9 @@ from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.cache.hashing import digest_of
 from jepaflow.tasks.data.prepared import HoldoutRule
 from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.head_scores import HeadScore
+from jepaflow.tasks.evaluation.multi_label import MultiLabel
+from jepaflow.tasks.evaluation.novelty import NoveltyDetector
 from jepaflow.tasks.evaluation.protocol import MIN_LABELS
 from jepaflow.tasks.sharding.tensors import weights_hash
 from jepaflow.tasks.verification.champion import with_filters
@@ -33,6 +36,9 @@ CARD = "card.json"
 WEIGHTS = "objective.safetensors"
 HEADS = "heads.npz"
 SEEN = "seen.npy"
+LABELLED = "labelled.npy"
+DETECTOR = "novelty.safetensors"
+HASHED = (HEADS, SEEN, LABELLED, DETECTOR)
 CODE = "code"
 FROZEN = "frozen.safetensors"
 
@@ -43,14 +49,21 @@ class Embedding(Value):
 
 
 class Prediction(Value):
-    """Without `classes`, the target is a number."""
+    """Without `classes`, the target is a number. A yes/no label has a `threshold`, and its cross-validated `auroc`."""
 
     target: str
     classes: tuple[str, ...]
+    threshold: float | None = Field(None, gt=0, lt=1, exclude_if=lambda value: value is None)
+    auroc: float | None = Field(None, exclude_if=lambda value: value is None)
+
+    @classmethod
+    def of(cls, head: Head, score: HeadScore) -> "Prediction":
+        auroc = score.value if score.threshold and score.metric == "auroc" else None
+        return cls(target=head.target, classes=head.classes, threshold=score.threshold, auroc=auroc)
 
 
 class ModelCard(Value):
-    """`predictions` are made from the first of `embeddings`. `digests` are the SHA-256 of the heads and of `seen`."""
+    """`predictions` are made from the first of `embeddings`. `digests` are the SHA-256 of the files in `HASHED`."""
 
     format: int = 1
     run_id: str
@@ -92,12 +105,17 @@ class ModelCard(Value):
 
 @dataclass(frozen=True)
 class StoredModel:
-    """`seen` holds the keys of the samples that it and its ancestors were trained on, where they are known."""
+    """`seen` holds the keys of the samples that it and its ancestors were trained on, where they are known.
+
+    `labelled` holds those of the samples that its heads were fitted on. A model of release 0.1.0 has no `detector`.
+    """
 
     card: ModelCard
     objective: Objective
     heads: tuple[Head, ...] = ()
     seen: np.ndarray | None = None
+    labelled: np.ndarray | None = None
+    detector: NoveltyDetector | None = None
 
     def write(self, folder: Path) -> None:
         save_file(self.objective.weights(), folder / WEIGHTS)
@@ -107,9 +125,12 @@ class StoredModel:
         if self.heads:
             parts = [(place, part) for place in range(len(self.heads)) for part in ("weight", "bias")]
             np.savez(folder / HEADS, **{f"{place}.{part}": getattr(self.heads[place], part) for place, part in parts})
-        if self.seen is not None:
-            np.save(folder / SEEN, self.seen)
-        digests = {name: digest_of(folder / name) for name in (HEADS, SEEN) if (folder / name).exists()}
+        for name, keys in ((SEEN, self.seen), (LABELLED, self.labelled)):
+            if keys is not None:
+                np.save(folder / name, keys)
+        if self.detector:
+            save_file(self.detector.tensors(), folder / DETECTOR)
+        digests = {name: digest_of(folder / name) for name in HASHED if (folder / name).exists()}
         card = self.card.model_copy(update={"digests": digests})
         (folder / CARD).write_text(card.model_dump_json(indent=1), encoding="utf-8")
 
@@ -120,7 +141,7 @@ class StoredModel:
             weights = load((folder / WEIGHTS).read_bytes())
         except (SafetensorError, FileNotFoundError):
             weights = {}
-        found = {name: (folder / name).is_file() and digest_of(folder / name) for name in (HEADS, SEEN)}
+        found = {name: (folder / name).is_file() and digest_of(folder / name) for name in HASHED}
         intact = {WEIGHTS: weights_hash(weights) == card.weights_hash}
         for name, good in (intact | {name: found[name] == card.digests.get(name, False) for name in found}).items():
             if not good:
@@ -135,7 +156,9 @@ class StoredModel:
             Head(each.target, each.classes, arrays[f"{place}.weight"], arrays[f"{place}.bias"])
             for place, each in enumerate(card.predictions)
         )
-        return cls(card, objective.eval(), heads, np.load(folder / SEEN) if found[SEEN] else None)
+        seen, labelled = (np.load(folder / name) if found[name] else None for name in (SEEN, LABELLED))
+        detector = NoveltyDetector.from_tensors(load((folder / DETECTOR).read_bytes())) if found[DETECTOR] else None
+        return cls(card, objective.eval(), heads, seen, labelled, detector)
 
     def embedder(self, signal: str | None) -> Embedder:
         embedders = self.objective.embedders()
@@ -158,6 +181,22 @@ class StoredModel:
             raise InputError(f"--target: this model does not predict {target!r}. {suggestion(target, heads)}")
         return self.heads[0] if target is None else heads[target]
 
+    def findings(self, target: str | None) -> list[Prediction]:
+        """All the yes/no labels, if there are several and `target` stands for them. None does if one of them gates."""
+        found = [each for each in self.card.predictions if each.threshold]
+        if target is None:
+            return found if found[1:] and self.card.predictions[0].threshold else []
+        return found if found[1:] and target == MultiLabel.target and target not in self.targets else []
+
+    def predictor(self, target: str | None) -> Head | MultiLabel:
+        if not (findings := self.findings(target)):
+            return self.head(target)
+        return MultiLabel([self.head(each.target) for each in findings], [each.threshold or 0 for each in findings])
+
+    @property
+    def targets(self) -> dict[str, tuple[str, ...]]:
+        return {head.target: head.classes for head in self.heads}
+
 
 def published_has_no_head(uri: str) -> InputError:
     return InputError(
@@ -170,7 +209,10 @@ METADATA_KEY = "jepaflow"
 
 
 class ExportMetadata(Value):
-    """The file takes `channels` of `spec`. `config` is the network's part alone: no path, site or address."""
+    """The file takes `channels` of `spec`. `config` is the network's part alone: no path, site or address.
+
+    `prediction` describes the head. A multi-label model's safetensors file also has heads for the `others`.
+    """
 
     format: int = 1
     run_id: str
@@ -178,6 +220,7 @@ class ExportMetadata(Value):
     spec: InputSpec
     channels: tuple[str, ...]
     prediction: Prediction | None
+    others: tuple[Prediction, ...] = ()
     holdout_rule: HoldoutRule
     config: Config
 

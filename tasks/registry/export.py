@@ -1,6 +1,7 @@
 """Exporting a model as one file, and checking the output parity of any stored copy with the live model."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from jepaflow.configs.support.files import write_atomically
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.novelty import NoveltyDetector
 from jepaflow.tasks.registry.card import ExportMetadata, Prediction, StoredModel
 
 CHECKED_SAMPLES = 7
@@ -56,7 +58,15 @@ def check_parity(what: str, copy: Callable[[np.ndarray], Outputs], live: Outputs
     return largest
 
 
-Encode = Callable[[Embedder, Head | None, ExportMetadata], bytes]
+@dataclass(frozen=True)
+class Extras:
+    """What only jepaflow reads from a file: the novelty detector, and the heads of the other findings."""
+
+    detector: NoveltyDetector | None
+    others: Mapping[Prediction, Head]
+
+
+Encode = Callable[[Embedder, Head | None, ExportMetadata, Extras], bytes]
 # The config is for a format that holds no code: it names the encoder to put the weights in.
 Decode = Callable[[bytes, Config], Callable[[np.ndarray], Outputs]]
 
@@ -69,9 +79,13 @@ def export_model(
     whole = embedder is model.embedder(None)
     if target is not None and not whole:
         raise InputError(f"--target: the heads were fitted on both signals, not on {signal} alone. Leave one flag out.")
+    findings = model.findings(target) if whole else []
+    target = findings[0].target if findings else target
     head = model.head(target) if whole and (model.heads or target is not None) else None
-    prediction = Prediction(target=head.target, classes=head.classes) if head else None
-    content = encode(embedder, head, ExportMetadata.of(card, embedder.channels, prediction))
+    prediction = next((each for each in card.predictions if head and each.target == head.target), None)
+    others = {each: model.head(each.target) for each in findings if each != prediction}
+    extras = Extras(model.detector if whole else None, others)
+    content = encode(embedder, head, ExportMetadata.of(card, embedder.channels, prediction), extras)
     x = made_up_samples(card.spec)[:, [card.spec.channels.index(channel) for channel in embedder.channels]].numpy()
     live = live_outputs(embedder, head, x)
     gap = check_parity(f"{out} was not written: it", decode(content, card.config), live, x)

@@ -3,6 +3,7 @@
 from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.evaluation.probes import declared_first, labelled_pool
+from jepaflow.tasks.evaluation.protocol import MIN_LABELS
 from jepaflow.tasks.evaluation.spectral.attributes import chosen_targets
 from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.registry.initial_weights import Init, InitialWeights, initial_weights, with_notes
@@ -15,9 +16,27 @@ def plan_from(init: Init, data: PreparedData) -> tuple[Run, InitialWeights | Non
     start = initial_weights(init, data) if init.source else None
     point = StartingPoint(source=init.source) if init.source else None
     run = plan_run(config, start.data if start else data).model_copy(update={"starting_point": point})
-    (labelled_pool if data.readable else declared_first)(run.data, config.verification)
+    run = with_gate_note(run)
     chosen_targets(data.targets, config.spectral)
     return run, start
+
+
+def with_gate_note(run: Run) -> Run:
+    """Where there are several labels, says which one decides. Raises if the one that the config names cannot."""
+    data, config = run.data, run.config.verification
+    if data.readable:
+        usable = [protocol.target for protocol in labelled_pool(data, config)[1]]
+    else:
+        usable = [
+            each for each in declared_first(data, config) if each.labelled >= MIN_LABELS and len(each.classes) != 1
+        ]
+    if not usable:
+        note = f"Gate: no label decides, since that takes {MIN_LABELS} labelled samples"
+    elif config.target:
+        note = f"Gate: the label {config.target!r} decides"
+    else:
+        note = f"Gate: the label {usable[0].name!r} decides. To choose another, set verification.target"
+    return run.model_copy(update={"data": with_notes(data, [note] * (len(data.targets) > 1))})
 
 
 def open_folder(init: Init, data: PreparedData) -> RunFolder:

@@ -10,13 +10,15 @@ from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate, candidate_of
-from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.novelty import NoveltyDetector, fit_detector, is_much
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import Probing
 from jepaflow.tasks.evaluation.seen import seen_by
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT
+from jepaflow.tasks.evaluation.stored_heads import fitted_on
 from jepaflow.tasks.registry.card import ModelCard, Prediction, StoredModel
 from jepaflow.tasks.registry.champion import champion_version, promotion_lock, set_champion
+from jepaflow.tasks.registry.drift import MAX_SAMPLES, unfamiliar_among
 from jepaflow.tasks.registry.export import CHECKED_SAMPLES, made_up_samples
 from jepaflow.tasks.registry.versions import add_version, find_version, load_model
 from jepaflow.tasks.run.description import Run
@@ -39,7 +41,7 @@ class Registration(Value):
 
 def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor, probing: Probing) -> Registration:
     name, candidate = run.config.model_name, candidate_of(folder, run, last)
-    stored = _as_stored(folder, run, last, _as_served(candidate, probing), probing.heads)
+    stored = _as_stored(folder, run, last, _as_served(candidate, probing), probing, executor)
     refits = stored.card.started_from if run.is_fit else None
     version, record = add_version(name, stored, _samples(run), folder.scratch, refits), _record(run.data, probing)
     tags = {LABELS_TAG: record.labels, FINGERPRINT_TAG: record.fingerprint}
@@ -136,18 +138,32 @@ def _samples(run: Run) -> torch.Tensor:
 
 
 def _as_stored(
-    folder: RunFolder, run: Run, last: RoundRecord, candidate: Candidate, heads: tuple[Head, ...]
+    folder: RunFolder, run: Run, last: RoundRecord, candidate: Candidate, probing: Probing, executor: Executor
 ) -> StoredModel:
     objective = candidate.load().cpu()
     card = ModelCard.of(
         objective,
         candidate.config,
         run_id=folder.id,
-        predictions=tuple(Prediction(target=head.target, classes=head.classes) for head in heads),
+        predictions=tuple(map(Prediction.of, probing.heads, probing.head_scores)),
         spec=run.data.spec,
         holdout_rule=run.data.holdout_rule,
         started_from=run.starting_point.source if run.starting_point else None,
         weights_hash=last.weights_hash,
         journal_head=last.hash,
     )
-    return StoredModel(card, objective, heads, seen_by(folder, run))
+    labelled = fitted_on(run.data, run.config.verification) if probing.heads else None
+    detector = _inherited_detector(run, candidate) or fit_detector(
+        candidate, run.data, str(folder.scratch), run.environment.threads, executor
+    )
+    return StoredModel(card, objective, probing.heads, seen_by(folder, run), labelled, detector)
+
+
+def _inherited_detector(run: Run, candidate: Candidate) -> NoveltyDetector | None:
+    """A fit may be given only the few labelled samples. If they are familiar, the encoder's detector knows more."""
+    parts = [part for site in run.data.sites for part in (site.train, site.holdout)]
+    if not (run.is_fit and run.starting_point and run.data.readable) or sum(p.count for p in parts) > MAX_SAMPLES:
+        return None
+    parent = load_model(run.starting_point.source)
+    odd, samples = unfamiliar_among(parts, replace(parent, seen=None), candidate)
+    return None if is_much(len(odd), samples) else parent.detector

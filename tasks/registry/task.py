@@ -7,9 +7,11 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.evaluation.probes import Probing
+from jepaflow.tasks.faults.finding import Finding
+from jepaflow.tasks.registry.drift import drift_findings
 from jepaflow.tasks.registry.fitting import FitBase, load_base, plan_fit
 from jepaflow.tasks.registry.initial_weights import Init, resolve_init
-from jepaflow.tasks.registry.opening import new_folder, open_folder
+from jepaflow.tasks.registry.opening import new_folder, open_folder, with_gate_note
 from jepaflow.tasks.registry.promotion import Registration, register
 from jepaflow.tasks.run.description import load_run
 from jepaflow.tasks.run.executor import Executor
@@ -33,7 +35,13 @@ def find_encoder(model: str, config: Config) -> FitBase:
 
 @task(name="open-fit", cache_policy=NO_CACHE)
 def open_fit(base: FitBase, data: PreparedData, preface: str | None) -> RunFolder:
-    return new_folder(*plan_fit(base, data, preface))
+    run, start = plan_fit(base, data, preface)
+    return new_folder(with_gate_note(run), start)
+
+
+@task(name="check-drift", cache_policy=NO_CACHE)
+def check_drift(folder: RunFolder, executor: Executor) -> list[Finding]:
+    return drift_findings(folder, load_run(folder), executor)
 
 
 @task(name="register", cache_policy=NO_CACHE)

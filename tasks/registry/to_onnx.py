@@ -14,7 +14,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.models.embedder import Embedder, exported
 from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.registry.card import METADATA_KEY, ExportMetadata
-from jepaflow.tasks.registry.export import Outputs
+from jepaflow.tasks.registry.export import Extras, Outputs
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 try:
@@ -47,7 +47,7 @@ class WithHead(nn.Module):
         return embeddings, scores.softmax(1) if self.classify else scores[:, 0]
 
 
-def encode(embedder: Embedder, head: Head | None, metadata: ExportMetadata) -> bytes:
+def encode(embedder: Embedder, head: Head | None, metadata: ExportMetadata, _: Extras) -> bytes:
     if (size := sum(tensor.nbytes for tensor in embedder.state_dict().values())) > MAX_BYTES:
         raise InputError(f"--out: the encoder takes {size / 1e9:.1f} GB, and an ONNX file holds 2. Export safetensors.")
     names = ["embeddings", *([] if head is None else ["probabilities" if head.classes else "value"])]

@@ -1,4 +1,4 @@
-"""A model as safetensors: `encoder.*`, `normalise.mean` and `.std`, and `head.weight` and `.bias`."""
+"""A model as safetensors: `encoder.*`, `normalise.mean` and `.std`, `head.weight` and `.bias`, and `novelty.*`."""
 
 import functools
 import json
@@ -19,21 +19,27 @@ from jepaflow.models.embedder import Embedder
 from jepaflow.models.frozen.backbone import store_backbone
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.evaluation.head import Head
-from jepaflow.tasks.registry.card import METADATA_KEY, ExportMetadata, ModelCard, StoredModel
-from jepaflow.tasks.registry.export import Outputs, live_outputs
+from jepaflow.tasks.evaluation.novelty import NoveltyDetector
+from jepaflow.tasks.registry.card import METADATA_KEY, ExportMetadata, ModelCard, Prediction, StoredModel
+from jepaflow.tasks.registry.export import Extras, Outputs, live_outputs
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
 
 BACKBONE = "encoder.frozen.network"
 
 
-def encode(embedder: Embedder, head: Head | None, metadata: ExportMetadata) -> bytes:
+def encode(embedder: Embedder, head: Head | None, metadata: ExportMetadata, extras: Extras) -> bytes:
     tensors = add_prefixes(
         encoder={
             name: tensor for name, tensor in embedder.encoder.state_dict().items() if not name.startswith("changes.")
         },
         normalise=dict(embedder.normalise.named_buffers()),
-        head={"weight": torch.tensor(head.weight).float(), "bias": torch.tensor(head.bias).float()} if head else {},
+        novelty=extras.detector.tensors() if extras.detector else {},
+        **{
+            _head_prefix(place): {part: torch.tensor(getattr(each, part)).float() for part in ("weight", "bias")}
+            for place, each in enumerate([head, *extras.others.values()] if head else [])
+        },
     )
+    metadata = metadata.model_copy(update={"others": tuple(extras.others)})
     plain = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     return save(plain, {"format": "pt", METADATA_KEY: metadata.model_dump_json()})
 
@@ -48,7 +54,7 @@ def decode(content: bytes, config: Config) -> Callable[[np.ndarray], Outputs]:
     embedder.encoder.load_state_dict(strip_prefix(tensors, "encoder"))
     embedder.encoder.include_frozen()
     embedder.normalise.mean, embedder.normalise.std = tensors["normalise.mean"], tensors["normalise.std"]
-    return functools.partial(live_outputs, embedder, _head(tensors, metadata))
+    return functools.partial(live_outputs, embedder, next(iter(_heads(tensors, metadata)), None))
 
 
 def read_file(path: Path) -> tuple[dict[str, Tensor], ExportMetadata | None]:
@@ -67,7 +73,7 @@ def read_file(path: Path) -> tuple[dict[str, Tensor], ExportMetadata | None]:
 
 
 def load_export(path: Path) -> StoredModel:
-    """The file holds the encoder and one head, so the objective's other parts are untrained."""
+    """The file holds the encoder and heads, so the objective's other parts are untrained."""
     if not path.is_file():
         raise InputError(f"{path}: there is no such file. `jepaflow export` writes one.")
     tensors, metadata = read_file(path)
@@ -80,18 +86,26 @@ def load_export(path: Path) -> StoredModel:
     objective = build_objective(metadata.config, metadata.spec).eval()
     try:
         adopt(objective, tensors)
-        head = _head(tensors, metadata)
+        heads, novelty = _heads(tensors, metadata), strip_prefix(tensors, "novelty")
+        detector = NoveltyDetector.from_tensors(novelty) if novelty else None
     except (ValueError, KeyError) as error:
         raise InputError(f"{path}: its tensors do not fit its metadata ({error}). Export it again.") from None
     known = metadata.model_dump(include={"run_id", "weights_hash", "spec", "holdout_rule"})
-    card = ModelCard.of(objective, metadata.config, predictions=(metadata.prediction,) if head else (), **known)
-    return StoredModel(card, objective, (head,) if head else ())
+    card = ModelCard.of(objective, metadata.config, predictions=_predictions(metadata), **known)
+    return StoredModel(card, objective, heads, detector=detector)
 
 
-def _head(tensors: Mapping[str, Tensor], metadata: ExportMetadata) -> Head | None:
-    if not (predicts := metadata.prediction):
-        return None
-    return Head(predicts.target, predicts.classes, tensors["head.weight"].numpy(), tensors["head.bias"].numpy())
+def _predictions(metadata: ExportMetadata) -> tuple[Prediction, ...]:
+    return (metadata.prediction, *metadata.others) if metadata.prediction else ()
+
+
+def _head_prefix(place: int) -> str:
+    return f"head_{place}" if place else "head"
+
+
+def _heads(tensors: Mapping[str, Tensor], metadata: ExportMetadata) -> tuple[Head, ...]:
+    parts = ((each, strip_prefix(tensors, _head_prefix(place))) for place, each in enumerate(_predictions(metadata)))
+    return tuple(Head(each.target, each.classes, own["weight"].numpy(), own["bias"].numpy()) for each, own in parts)
 
 
 def _without_frozen(tensors: dict[str, Tensor], metadata: ExportMetadata) -> tuple[dict[str, Tensor], ExportMetadata]:

@@ -29,6 +29,7 @@ JOBS = {
     "count_labels": SiteJob("jepaflow.tasks.evaluation.head_sums:count_labels", "measure"),
     "sum_for_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:sum_for_heads", "measure"),
     "score_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:score_heads", "measure"),
+    "novelty": SiteJob("jepaflow.tasks.evaluation.novelty:novelty_at_site", "measure"),
     "probe": SiteJob("jepaflow.tasks.evaluation.head_sums:probe_site", "measure"),
     "score": SiteJob("jepaflow.tasks.evaluation.head_sums:score_site", "measure"),
 }

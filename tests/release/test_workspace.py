@@ -97,6 +97,7 @@ def test_its_model_gives_the_same_embeddings_and_predictions(kept):
         assert now["label"].tolist() == then["label"].tolist()
         for name in ("embeddings", "probabilities"):
             np.testing.assert_allclose(now[name], then[name], atol=1e-4)
+    assert np.isnan([model.predict(then["images"])[name] for name in ("confidence", "unfamiliar")]).all()
     assert [(move.action, move.version) for move in moves("kept")] == [("run", 1)]
 
 

@@ -19,6 +19,7 @@ from jepaflow.tasks.data.files.dialect import (
 )
 from jepaflow.tasks.data.labels.found import Found
 from jepaflow.tasks.data.labels.matching import Match
+from jepaflow.tasks.data.labels.multi_label import join_one_hot, split_findings
 from jepaflow.tasks.data.labels.tables import FILE_COLUMN, ID_HEADING, Table
 from jepaflow.tasks.data.labels.targets import Column, categories, one_spelling, respelled_note
 
@@ -44,29 +45,39 @@ def table_labels(
     if config.span and not times:
         times = [np.full(len(table.columns[match.id_column]), float(edge)) for edge in config.span]
     kinds = {table.heading(name, "data.labels.kinds"): kind for name, kind in config.kinds.items()}
-    labels = {}
+    labels: dict[str, Column] = {}
     notes: list[str] = []
+    kept_apart = set(kinds)
     for heading in _label_headings(table, config, {FILE_COLUMN, match.id_column, group_column, *edges}, notes):
         cells = [""] * len(table.columns[heading])
         for row in (row for rows in match.rows.values() for row in rows):
             cells[row] = table.columns[heading][row]
-        try:
-            if not config.decimal and kinds.get(heading) != "classification":
-                check_points(list(dict.fromkeys(cells)), table.separator)
-            column = as_column(heading, cells, kinds.get(heading), config.decimal, notes)
-        except ValueError as error:
-            raise InputError(f"{table.path}: in {heading!r}, {error}. Set data.labels.decimal.") from error
-        if not config.columns and _is_free_text(column):
-            notes.append(f"Labels: {heading!r} is not used, since nearly every row has its own value")
-            continue
-        values, conflicting = _by_time(column, match, times, found) if times else _by_name(column, match, found)
-        labels[heading] = Column(values, column.classes)
-        if conflicting:
-            notes.append(f"Labels: rows disagree on {heading!r}, which is left out for {listed(conflicting)}")
+        findings = {} if heading in kinds else split_findings(heading, cells, {*table.columns, *labels}, notes)
+        kept_apart.update(findings)
+        for name, column in (findings or _one_label(table, heading, cells, kinds.get(heading), config, notes)).items():
+            values, conflicting = _by_time(column, match, times, found) if times else _by_name(column, match, found)
+            labels[name] = Column(values, column.classes)
+            if conflicting:
+                notes.append(f"Labels: rows disagree on {name!r}, which is left out for {listed(conflicting)}")
     if all(np.isnan(column.values).all() for column in labels.values()):
         why = "no window lies within its times" if times else f"its columns are {listed(table.columns, 8)}"
         raise InputError(f"{table.path}: gives no sample a label: {'; '.join([why, *notes])}. Check data.labels.")
-    return labels, notes
+    return join_one_hot(labels, kept_apart, notes), notes
+
+
+def _one_label(
+    table: Table, heading: str, cells: list[str], kind: str | None, config: LabelsConfig, notes: list[str]
+) -> dict[str, Column]:
+    try:
+        if not config.decimal and kind != "classification":
+            check_points(list(dict.fromkeys(cells)), table.separator)
+        column = as_column(heading, cells, kind, config.decimal, notes)
+    except ValueError as error:
+        raise InputError(f"{table.path}: in {heading!r}, {error}. Set data.labels.decimal.") from error
+    if not config.columns and _is_free_text(column):
+        notes.append(f"Labels: {heading!r} is not used, since nearly every row has its own value")
+        return {}
+    return {heading: column}
 
 
 def as_column(heading: str, cells: Sequence[str], kind: str | None, decimal: str | None, notes: list[str]) -> Column:

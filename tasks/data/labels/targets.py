@@ -12,6 +12,13 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import listed
 from jepaflow.tasks.data.prepared import Target
 
+# A finding is a yes/no label. In a cell, several stand between separators.
+NO_YES = ("0", "1")
+ANSWERS = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
+SEPARATOR = re.compile("[|;]")
+NO_FINDING = "No Finding"
+NOTHING_FOUND = re.compile(r"no[ _]findings?|none", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Column:
@@ -25,6 +32,15 @@ class Column:
         if self.classes is None:
             return Target(name=name, kind="regression", labelled=labelled)
         return Target(name=name, kind="classification", classes=self.classes, labelled=labelled)
+
+
+def says_yes(name: str) -> bool | None:
+    """None for a class that is neither a yes nor a no."""
+    return ANSWERS.get(name.casefold())
+
+
+def is_yes_no(classes: Sequence[str]) -> bool:
+    return [says_yes(name) for name in classes] == [False, True]
 
 
 def in_natural_order(classes: Iterable[str]) -> tuple[str, ...]:
@@ -74,7 +90,10 @@ def without_unused_classes(column: Column) -> Column:
 
 
 def merge_targets(bodies: Iterable[Sequence[Target]]) -> tuple[Target, ...]:
+    """Where a site's classes are another's findings, as if no cell there listed two, they become findings too."""
     merged: dict[str, Target] = {}
+    bodies = list(bodies)
+    findings = {target.name for body in bodies for target in body if _is_finding(target)}
     for target in (target for body in bodies for target in body):
         known = merged.get(target.name, target.model_copy(update={"labelled": 0}))
         if known.kind != target.kind:
@@ -86,7 +105,26 @@ def merge_targets(bodies: Iterable[Sequence[Target]]) -> tuple[Target, ...]:
         merged[target.name] = known.model_copy(
             update={"classes": classes, "labelled": known.labelled + target.labelled}
         )
+    for body in bodies:
+        elsewhere = findings - {target.name for target in body}
+        for target in (target for target in body if _may_name_findings(target) and elsewhere & {*target.classes}):
+            for name in (name for name in target.classes if not NOTHING_FOUND.fullmatch(name)):
+                known = merged.setdefault(name, Target(name=name, kind="classification", classes=NO_YES, labelled=0))
+                if _is_finding(known) and name not in {each.name for each in body}:
+                    merged[name] = known.model_copy(
+                        update={"classes": NO_YES, "labelled": known.labelled + target.labelled}
+                    )
+            merged[target.name] = merged.pop(target.name)  # last, so that it does not decide the gate
     return tuple(merged.values())
+
+
+def _is_finding(target: Target) -> bool:
+    return bool(target.classes) and {*target.classes} <= {*NO_YES}
+
+
+def _may_name_findings(target: Target) -> bool:
+    """A site of release 0.1.0 takes a cell that lists several for a class."""
+    return not _is_finding(target) and not any(map(SEPARATOR.search, target.classes))
 
 
 def shared_labels(labels: np.ndarray, own: Sequence[Target], shared: Sequence[Target]) -> np.ndarray:
@@ -95,4 +133,8 @@ def shared_labels(labels: np.ndarray, own: Sequence[Target], shared: Sequence[Ta
     for values, target in zip(labels.T, own, strict=True):
         place = names.index(target.name)
         result[:, place] = recoded(values, target.classes, shared[place].classes) if target.classes else values
+    lacking = {target.name for target in shared if target.classes == NO_YES} - {target.name for target in own}
+    for values, target in zip(labels.T, own, strict=True):
+        for name in lacking.intersection(target.classes) if _may_name_findings(target) else ():
+            result[:, names.index(name)] = np.where(np.isnan(values), np.nan, values == target.classes.index(name))
     return result

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -11,11 +12,15 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import jepaflow
+from jepaflow.cli.evaluate import evaluate
 from jepaflow.cli.export import export
 from jepaflow.cli.inference import predict
+from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.tasks.data.inputs import read_inputs
+from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.registry import to_safetensors
+from jepaflow.tasks.registry.drift import drift_findings
 from jepaflow.tasks.registry.versions import load_model
 from jepaflow.tasks.run.description import load_initial_weights
 from jepaflow.tasks.tracking.client import mlflow_client
@@ -92,6 +97,63 @@ def test_predict_writes_a_row_a_file_and_no_formula(classifier, lab, tmp_path):
     assert read_csv(tmp_path / "out.csv") == rows
 
 
+def test_unfamiliar_input_is_marked_gets_no_confidence_and_ends_in_a_warning(classifier, lab, tmp_path, caplog):
+    own = jepaflow.load(IMAGES).predict(lab.images)
+    assert own["unfamiliar"].mean() <= 0.05 and not caplog.records
+    assert np.median(own["confidence"] / own["probabilities"].max(1)) == 1
+
+    np.save(tmp_path / "mixed.npy", np.concatenate([lab.images[:30], 255 - lab.images[:20]]))
+    result = predict(IMAGES, str(tmp_path / "mixed.npy"), out=tmp_path / "out.csv")
+    rows = read_csv(tmp_path / "out.csv")
+    assert all(row["unfamiliar"] == "1" and float(row["confidence"]) < 0.5 for row in rows[30:])
+    assert result.data["unfamiliar"] == sum(row["unfamiliar"] == "1" for row in rows) < 24
+    assert f"{result.data['unfamiliar']} of 50 samples" in caplog.records[-1].getMessage()
+
+
+@pytest.mark.parametrize("drifted", [False, True])
+def test_a_run_reports_new_samples_that_are_unlike_the_champions(classifier, lab, tmp_path, drifted):
+    new = lab.images[:60] // 2 * 2
+    np.savez(tmp_path / "more.npz", images=np.concatenate([lab.images, 255 - new if drifted else new]))
+    config = lab.config("classifier", {"data.source": tmp_path / "more.npz"})
+    run = classifier.run.model_copy(update={"data": prepare_data(config, Workspace.current().cache)})
+    findings = drift_findings(RunFolder(tmp_path), run, lab.here)
+    assert [each.cause for each in findings] == ["data_drift"] * drifted
+    assert all(re.match(r"(\d\d) of \1 new samples .* models:/classifier/1", each.evidence) for each in findings)
+
+
+def test_evaluate_scores_the_registered_head_on_labels_that_are_new_to_it(classifier, lab, tmp_path):
+    """Every 9 has become a 10, which new heads learn as well as before."""
+    np.save(tmp_path / "images.npy", lab.images[:600])
+    rows = (f"{row},{label + (label == 9)}" for row, label in enumerate(lab.labels[:600]))
+    (tmp_path / "new.csv").write_text("\n".join(["image,class", *rows]))
+    result = evaluate(IMAGES, data=[str(tmp_path / "images.npy")], set=[f"data.labels={tmp_path / 'new.csv'}"]).data
+    (head,) = result["registered_heads"]
+    assert head["unknown_classes"] == ["10"] and head["by_class"]["10"] == 0 and 80 < head["n"] < 160
+    assert 0.8 < head["value"] <= 0.9 < result["heads"][0]["by_class"]["10"] + 0.1
+    assert head["calibration_error"] > 0.03 and result["unfamiliar"] < 0.1
+
+
+def test_one_predict_gives_all_findings_with_their_thresholds(lab, tmp_path):
+    truth = {"Round": np.isin(lab.labels, [0, 6, 8, 9]), "Six": lab.labels == 6, "Seven": lab.labels == 7}
+    cells = ["|".join(name for name in truth if truth[name][row]) or "No Finding" for row in range(len(lab.labels))]
+    (tmp_path / "t.csv").write_text("\n".join(["image,seen", *(f"{row},{cells[row]}" for row in range(500))]))
+    trained = lab.train("findings", {"train.steps": 20, "data.labels": tmp_path / "t.csv"}, count=600)
+    assert any(note.startswith("Gate: the label 'Round' decides") for note in trained.run.data.notes)
+    uri = trained.register().model_uri
+    np.save(new := tmp_path / "new.npy", lab.images[600:900])
+    result = predict(uri, str(new), out=tmp_path / "out.csv").data
+    rows, findings = read_csv(tmp_path / "out.csv"), {each["name"]: each for each in result["findings"]}
+    assert list(rows[0]) == ["name", "label", *(f"p_{name}" for name in findings), "confidence", "unfamiliar"]
+    assert findings.keys() == truth.keys()
+    for name, finding in findings.items():
+        assert finding["auroc"] > 0.9 and finding["threshold"] == pytest.approx(truth[name][:500].mean(), abs=0.03)
+        said = np.array([float(row[f"p_{name}"]) > finding["threshold"] for row in rows])
+        assert said.tolist() == [name in row["label"] for row in rows] and (said == truth[name][600:900]).mean() > 0.8
+        assert (jepaflow.load(uri).predict(new, target=name)["label"] == "1").tolist() == said.tolist()
+    export(uri, out=tmp_path / "model.safetensors")
+    assert jepaflow.load(tmp_path / "model.safetensors").predict(new)["label"].tolist() == [r["label"] for r in rows]
+
+
 def test_recordings_get_a_number_for_each_window_and_target(regressor, tmp_path):
     predict(RECORDINGS, str(regressor.recording), out=tmp_path / "out.csv", target="PULSE")
     rows, model = read_csv(tmp_path / "out.csv"), jepaflow.load(RECORDINGS)
@@ -102,6 +164,8 @@ def test_recordings_get_a_number_for_each_window_and_target(regressor, tmp_path)
     assert not np.allclose(pulse, rate)
     monitor = np.genfromtxt(regressor.recording.with_name("bidmc_01_Numerics.csv"), delimiter=",")[:, 1]
     assert abs(np.median(rate) - np.nanmedian(monitor)) < 5
+
+    assert np.mean([row["unfamiliar"] == "0" for row in rows]) > 0.9
 
     x, pyfunc = prepared(RECORDINGS, regressor.recording), served(RECORDINGS)
     np.testing.assert_allclose(pyfunc.predict(x, {"target": "PULSE"})["value"], pulse, rtol=1e-4)
@@ -126,7 +190,7 @@ def test_mlflow_and_onnx_give_the_same_named_outputs(classifier, lab, tmp_path):
 
 def test_an_exported_file_is_a_start_with_its_preprocessing_and_split(classifier, lab, tmp_path):
     export(IMAGES, out=(path := tmp_path / "model.safetensors"))
-    assert {name.partition(".")[0] for name in load_file(path)} == {"encoder", "normalise", "head"}
+    assert {name.partition(".")[0] for name in load_file(path)} == {"encoder", "normalise", "head", "novelty"}
     edited = {"model.init": path, "model.width": 48, "data.image_size": 8, "data.holdout": 0.5, "train.lr": 1e-9}
     child = lab.train("child", edited, count=1200)
     assert (child.run.data.spec, child.run.data.holdout_rule.share) == (classifier.run.data.spec, 0.2)
@@ -141,7 +205,9 @@ def test_an_exported_file_predicts_as_its_model_does(classifier, regressor, lab,
         export(uri, out=path)
         exported, registered = jepaflow.load(path), jepaflow.load(uri)
         assert exported.weights_hash == registered.weights_hash
-        np.testing.assert_allclose(exported.predict(source)[output], registered.predict(source)[output], 1e-3, 1e-4)
+        ours, theirs = exported.predict(source), registered.predict(source)
+        for name in (output, "confidence", "unfamiliar"):
+            np.testing.assert_allclose(ours[name], theirs[name], 1e-3, 1e-4, equal_nan=False)
 
 
 def test_one_signal_is_exported_without_a_head(regressor, tmp_path):

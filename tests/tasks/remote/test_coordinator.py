@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
 from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
 from jepaflow.tasks.evaluation.head_sums import Labelled, feature_sets
+from jepaflow.tasks.evaluation.novelty import features_of, fit_detector, unfamiliar_at_sites
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import declared_first, probe_at_sites
 from jepaflow.tasks.evaluation.site import Sums
@@ -138,6 +140,23 @@ def test_with_a_site_of_the_first_release_its_jobs_fit_the_head_and_a_finding_sa
     assert (score.metric, score.protocol, score.n) == ("accuracy", "held out", len(labels))
     assert score.value == pytest.approx((head.predictions(features) == labels).mean()) and score.value > 0.9
     assert probing.findings[-1].cause == "not_cross_validated"
+    assert fit_detector(last_model(folder, run), run.data, str(folder.scratch), 1, WithAnOldSite()) is None
+
+
+def test_remote_sites_give_a_novelty_detector_like_the_local_one_and_count_what_it_flags(local, served):
+    here, there = (
+        fit_detector(last_model(folder, run), run.data, str(folder.scratch), 1, executor)
+        for folder, run, executor in (local, served)
+    )
+    folder, run, executor = served
+    model, pool = last_model(folder, run), Pool.of([Samples(site.holdout) for site in local[1].data.sites])
+    features = features_of(model.load().embedder(), pool)
+    assert np.corrcoef(here.log_distances(features), there.log_distances(features))[0, 1] > 0.95
+    assert there.unfamiliar(features).mean() <= 0.05
+    strict = replace(there, location=there.location - 2 * there.scale)
+    counts = unfamiliar_at_sites(strict, model, run.data, str(folder.scratch), 1, executor)
+    assert np.sum(list(counts.values()), 0).tolist() == [strict.unfamiliar(features).sum(), len(pool)]
+    assert all(flagged for flagged, _ in counts.values())
 
 
 def test_a_declared_target_with_too_few_labels_is_refused_as_in_a_local_run(remote):
