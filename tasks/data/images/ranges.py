@@ -40,7 +40,7 @@ def choose_range(
     measured, known = [each for each in surveys if each.peak is not None], model.range if model else None
     if stated and not (known and known.stated and known.bounds == stated):
         bytes_too = stated[0] >= 0 and stated[1] <= 255 and all(each.kind == "bytes" for each in surveys)
-        seen = _rounded(*span_of(measured)) if measured and training else None
+        seen = _rounded(*span_of(measured)) if measured else None
         return ValueRange(low=stated[0], high=stated[1], covers="all" if bytes_too else "deep", stated=True, seen=seen)
     if known or not measured:
         return known

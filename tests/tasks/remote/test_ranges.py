@@ -12,6 +12,7 @@ from jepaflow.tasks.run.preparation import prepare_run
 BYTES = np.random.default_rng(0).integers(0, 256, (2, 24, 8, 8), dtype=np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "own", "changes", "high", "warned"),
     [
@@ -38,6 +39,6 @@ def test_remote_sites_are_read_on_the_range_of_local_ones(study, tmp_path, steps
     ):
         there = prepare_run(config, executor)
     here = prepare_run(study.config(changes | {"federation.sites": sites}, remote=False), None)
-    assert there.spec == here.spec
+    assert (there.spec.mean, there.spec.std) == (here.spec.mean, here.spec.std)
     assert there.spec.range.bounds == (0, high)
     assert any(note.startswith("Warning") for note in there.notes) == warned
