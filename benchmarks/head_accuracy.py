@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 
 from jepaflow.tasks.evaluation.head_scores import RAW, UNTRAINED
-from jepaflow.tasks.evaluation.probes import compared, probe_features
+from jepaflow.tasks.evaluation.probes import Embedded, compared, probe_features
 from jepaflow.tasks.evaluation.protocol import standardised
 
 
@@ -42,7 +42,9 @@ def seconds_for_many_classes(classes: int = 1000, samples: int = 12_000, width: 
 
     sets = {"ours": features(0.3)}, {"plain": features(0.2), "calibrated": features(0.2)}, {RAW: features(0.2)}
     began = time.process_time()
-    ours, untrained, raw = (probe_features(each, protocols, held_out, baseline=each is not sets[0]) for each in sets)
+    ours, untrained, raw = (
+        probe_features(Embedded(each), protocols, held_out, baseline=each is not sets[0]) for each in sets
+    )
     assert compared(ours, {UNTRAINED: untrained, RAW: raw}, None).gain.interval[0] > 0
     return time.process_time() - began
 

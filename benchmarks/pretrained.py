@@ -13,7 +13,7 @@ from pathlib import Path
 from jepaflow.configs.loading import load_config
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.evaluation.probes import labelled_pool, probe_features
+from jepaflow.tasks.evaluation.probes import Embedded, labelled_pool, probe_features
 from jepaflow.tasks.registry.initial_weights import initial_weights, resolve_init
 
 RESNET = "timm/resnet18.a1_in1k"
@@ -30,7 +30,7 @@ def frozen_accuracy(images: Path, side: int | str = "auto", name: str = RESNET) 
         objective.load_state_dict(initial_weights(origin, data).weights)
         pool, protocols = labelled_pool(data, origin.config.verification)
         features, held_out = {name: pool.embed(objective.embedder())}, pool.column(lambda samples: samples.held_out)
-    (measured,) = probe_features(features, protocols[:1], held_out).probes.values()
+    (measured,) = probe_features(Embedded(features), protocols[:1], held_out).probes.values()
     sizes = {"side": data.spec.size[0], "held_out": measured["linear"].scores.samples}
     return sizes | {kind: each.scores.mean for kind, each in measured.items()}
 

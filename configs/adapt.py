@@ -23,6 +23,7 @@ class AdaptConfig(Section):
         max_length=12,
         description="Read beside the published embedding: a statistic of the patches, and a share of the depth.",
     )
+    viewed: PositiveInt = Field(1500, description="A site's images that also get augmented views, at a pass each.")
     directions: int = Field(512, ge=2, description="The directions that the closed-form adapter keeps.")
     shrinkage: PositiveFloat = Field(0.1, description="The adapter's ridge, as a share of the views' mean variance.")
     neighbours: PositiveInt = Field(5, le=100, description="A sample's nearest neighbours within its site.")

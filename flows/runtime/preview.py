@@ -34,7 +34,9 @@ MAX_TIMING_SECONDS = 3.0
 FIXED_SECONDS = 20
 ROUND_SECONDS = 0.5
 # And with DINOv2-small: storing it, fitting the adapter and exporting it.
-FROZEN_SECONDS = 30
+FROZEN_SECONDS = 40
+# A held-out image, its view, and the four versions of it that neighbour agreement takes.
+EVALUATION_PASSES = 6
 TIMED_SAMPLES = 32
 
 
@@ -82,9 +84,12 @@ def _frozen_seconds(run: Run) -> float:
     if not isinstance(objective, Adapt | Distill):
         return 0.0
     frozen = objective.encoder.frozen if isinstance(objective, Adapt) else objective.teacher
-    ids = np.concatenate([Samples(part).ids for site in sites for part in (site.train, site.holdout)])
-    if not (passes := objective.uncached_passes(ids)):
+    passes = sum(objective.uncached_passes(Samples(site.train).ids) for site in sites)
+    if not passes:
         return FROZEN_SECONDS
+    held_out = sum(site.holdout.count for site in sites)
+    evaluated = min(held_out, run.config.spectral.max_samples) * EVALUATION_PASSES
+    passes += evaluated if isinstance(objective, Adapt) else held_out
     torch.set_num_threads(run.environment.threads)
     return FROZEN_SECONDS + passes / run.workers / frozen.samples_a_second(torch.device(run.environment.device))
 

@@ -105,13 +105,12 @@ class Adapt(Objective):
         adapter = self.encoder.adapter
         if adapter.passes == 0:
             total = differences = Moments.empty(len(adapter.mean))
+            viewed = self._viewed(samples.ids)
             for rows in _chunks(len(samples), 4 * CHUNK):
-                clean, *views = (
-                    torch.cat([self._cached(samples, part, number) for part in _split(rows)])
-                    for number in self._numbers
-                )
+                clean, *views = (self._cached(samples, rows, number, viewed) for number in self._numbers)
                 total += Moments.of(clean)
-                differences += Moments.of(torch.cat([clean - view for view in views]))
+                if viewed[rows].any():
+                    differences += Moments.of(torch.cat([(clean - view)[viewed[rows]] for view in views]))
             return total, differences
         if adapter.passes == 2:
             return Moments.of(self._of_all(samples, adapter.network_inputs)[0]), Moments.empty(adapter.inputs)
@@ -121,7 +120,15 @@ class Adapt(Objective):
         return Moments.of(clean), sum(pairs, Moments.empty(adapter.leading))
 
     def uncached_passes(self, ids: np.ndarray) -> int:
-        return sum(self.encoder.frozen.uncached(ids.tolist(), self._view_name(number)) for number in self._numbers)
+        """For the samples of one site."""
+        wanted = (ids[self._viewed(ids)] if number else ids for number in self._numbers)
+        return sum(self.encoder.frozen.uncached(own.tolist(), self._view_name(n)) for n, own in enumerate(wanted))
+
+    def _viewed(self, ids: np.ndarray) -> np.ndarray:
+        """Which samples get views. The choice goes by their ids, so that new files change little of it."""
+        viewed = np.zeros(len(ids), bool)
+        viewed[np.lexsort((ids, ids & 0xFFFFFFFF))[: self.config.adapt.viewed]] = True
+        return viewed
 
     @property
     def _numbers(self) -> range:
@@ -147,14 +154,22 @@ class Adapt(Objective):
 
         return self.encoder.frozen.of_samples(ids, self._view_name(number), inputs).to(device)
 
-    def _cached(self, samples: SampleSource, rows: np.ndarray, number: int) -> Tensor:
-        return self._features(samples.ids[rows].tolist(), number, lambda places: samples.batch(rows[places]))
+    def _cached(self, samples: SampleSource, rows: np.ndarray, number: int, viewed: np.ndarray) -> Tensor:
+        """An image that is not `viewed` stands for its own views."""
+
+        def read(some: np.ndarray, view: int) -> Tensor:
+            return self._features(samples.ids[some].tolist(), view, lambda places: samples.batch(some[places]))
+
+        features = torch.cat([read(part, 0) for part in _split(rows)])
+        for places in _split(np.flatnonzero(viewed[rows])) if number else ():
+            features[places] = read(rows[places], number)
+        return features
 
     @torch.no_grad()
     def _of_all(self, samples: SampleSource, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """[views, N, …] on the CPU."""
-        chunks = _chunks(len(samples), CHUNK)
-        views = ([reduce(self._cached(samples, rows, number)).cpu() for rows in chunks] for number in self._numbers)
+        chunks, viewed = _chunks(len(samples), CHUNK), self._viewed(samples.ids)
+        views = ([reduce(self._cached(samples, rows, n, viewed)).cpu() for rows in chunks] for n in self._numbers)
         return torch.stack([torch.cat(view) for view in views])
 
     def _pair(self, batch: Batch, generator: Generator) -> Tensor:

@@ -1,8 +1,9 @@
 """Fitting heads from the sites' sums, and cross-validating them by group. Local and remote runs share all of it."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from jepaflow.tasks.evaluation.head_sums import (
     HELD_OUT,
     OLD_SHARPNESS,
     OUTPUTS,
+    SELF_TRAINED,
     SHARPNESS,
     Features,
     FoldSums,
@@ -26,6 +28,7 @@ from jepaflow.tasks.evaluation.head_sums import (
     Part,
 )
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, ClassScores, Gain
+from jepaflow.tasks.evaluation.self_training import MAX_UNLABELLED, Clusters, SelfTrainer
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest, Sums
 from jepaflow.tasks.federation.update import Tensors
 from jepaflow.tasks.run.executor import Executor, SiteFailure, TooFewAnswers, ask_each
@@ -33,10 +36,11 @@ from jepaflow.tasks.run.summary import METRIC_NAMES
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
 
-CLASS_MEANS = "class_means"
+CLASS_MEANS, WITHOUT = "class_means", "without_"
 # Stands for no fold: the head that leaves it out is fitted on all.
 NO_FOLD = FOLDS + 1
-# Heads are refined up to this many classes, given this many labels a class. With fewer labels it gains nothing.
+# Heads are refined up to this many classes, given this many labels a class. With fewer labels it gains nothing,
+# and self-training is tried in its place.
 MAX_REFINED_CLASSES = 30
 MIN_REFINED_LABELS = 30
 # Release 0.1.0's sites only sharpen scores, so they are sent this much flatter.
@@ -60,6 +64,7 @@ class Validated:
     class_means: ClassScores | None = None
     fold_heads: Mapping[int, Head] = field(default_factory=dict)
     alternatives: Mapping[str, float] = field(default_factory=dict)
+    self_trained: bool = False
 
     @property
     def protocol(self) -> str:
@@ -90,6 +95,7 @@ class InMemory:
     labelled: Labelled
     features: Features
     standardise: bool = True
+    unlabelled: Callable[[], Mapping[str, Clusters]] = dict
 
     def counts(self) -> Iterable[Tensors]:
         return [self.labelled.counts()]
@@ -129,6 +135,19 @@ class AtSites:
     def scores(self, heads: Tensors) -> Iterable[Tensors]:
         return self.ask("score_heads", heads)
 
+    def unlabelled(self) -> Mapping[str, Clusters]:
+        total = sum(request.site.train.count for request in self.requests.values())
+        shares = {
+            name: request.model_copy(update={"samples": math.ceil(MAX_UNLABELLED * request.site.train.count / total)})
+            for name, request in self.requests.items()
+            if request.site.train.count + request.site.holdout.count > request.site.labelled.count
+        }
+        parts: dict[str, list[Clusters]] = defaultdict(list)
+        for tensors in replace(self, requests=shares).ask("cluster_unlabelled") if shares else ():
+            for name in {name.rpartition(".")[0] for name in tensors}:
+                parts[name].append(Clusters(**strip_prefix(tensors, name)))
+        return {name: Clusters.joined(each) for name, each in parts.items()}
+
     def ask(self, job: str, readouts: Tensors | None = None) -> Iterator[Tensors]:
         ref = self.store.put(readouts, SCRATCH_LAYOUT) if readouts else None
         requests = {site: request.model_copy(update={"readouts": ref}) for site, request in self.requests.items()}
@@ -140,8 +159,8 @@ def cross_validate(
 ) -> dict[str, Validated]:
     """By name, for each target that has enough labels. Each fold is scored by a head fitted on the others.
 
-    So is the choice among feature sets made, except that a `baseline` gets its best in hindsight. A head that is
-    `given` is scored as it is, on its own target only.
+    So is the choice made among feature sets, and of self-training, except that a `baseline` gets its best in hindsight.
+    A head that is `given` is scored as it is, on its own target only.
     """
     replies = list(sites.counts())
     counts = {place: np.sum([reply[str(place)].numpy() for reply in replies], 0) for place in range(len(targets))}
@@ -155,10 +174,19 @@ def cross_validate(
             heads[part] = dict.fromkeys(range(FOLDS + 1), whole[part])
     elif counts:
         weights = {str(place): _class_weights(targets[place], each) for place, each in counts.items()}
+        unlabelled = functools.cache(sites.unlabelled)
         for name, place, folds, among in sites.sums(weights):
-            fitter, part = HeadFitter(targets[place], folds, name, sites.standardise), Part(name, place, HEAD)
-            whole[part], choosing = fitter.head(), among > 1 and not baseline
-            heads |= {part._replace(use=use): each for use, each in _fold_heads(fitter, whole[part], choosing)}
+            fitter, labels = HeadFitter(targets[place], folds, name, sites.standardise), counts[place].sum()
+            clusters = unlabelled().get(name) if labels < MIN_REFINED_LABELS * len(targets[place].classes) else None
+            tries = clusters is not None and bool(clusters.sizes.sum() >= labels)
+            head = fitter.head()
+            own = dict(_fold_heads(fitter, head, choosing=(among > 1 or tries) and not baseline))
+            if clusters and tries:  # first, so that it wins a tie: few labels tie often, and it seldom hurts
+                trainer, variant = SelfTrainer(clusters, folds, sites.standardise), name + SELF_TRAINED
+                whole[Part(variant, place, HEAD)] = trainer.improved(head)
+                heads |= {Part(variant, place, use): _self_trained(trainer, use, each) for use, each in own.items()}
+            whole[Part(name, place, HEAD)] = head
+            heads |= {Part(name, place, use): each for use, each in own.items()}
         for part, refined in _refined(sites, {part: heads[part] | {NO_FOLD: whole[part]} for part in whole}, counts):
             whole[part], heads[part] = refined.pop(NO_FOLD), refined
     if not heads:
@@ -169,7 +197,7 @@ def cross_validate(
 
     def validated(place: int) -> Validated:
         sets = [
-            part for part in whole if part.place == place and (baseline or not served or part.features == served[0])
+            part for part in whole if part.place == place and (baseline or not served or part.feature_set == served[0])
         ]
         sign = 1 if targets[place].classes else -1
 
@@ -178,8 +206,8 @@ def cross_validate(
             return max(means, key=lambda part: sign * means[part], default=otherwise)
 
         winner = best(HEAD)
-        served.append(winner.features)
-        chosen = {fold: winner if baseline else best(f"without_{fold}") for fold in heads[winner]}
+        served.append(winner.feature_set)
+        chosen = {fold: winner if baseline else best(f"{WITHOUT}{fold}") for fold in heads[winner]}
 
         def in_folds(table: Mapping[Part, ClassScores], use: str) -> ClassScores:
             parts = {fold: table[(best(use) if baseline else part)._replace(use=use)] for fold, part in chosen.items()}
@@ -195,6 +223,7 @@ def cross_validate(
             class_means=in_folds(scores, CLASS_MEANS) if winner._replace(use=CLASS_MEANS) in scores else None,
             fold_heads={fold: heads[part][fold] for fold, part in chosen.items()},
             alternatives={part.features: scores[part].mean for part in sets if part != winner},
+            self_trained=winner.features != winner.feature_set,
         )
 
     return {targets[place].name: validated(place) for place in counts if any(part.place == place for part in whole)}
@@ -220,7 +249,14 @@ def _fold_heads(fitter: HeadFitter, whole: Head, choosing: bool) -> Iterator[tup
     for outer in folds if choosing else ():
         if len(inner := set(fitter.folds) - {outer}) > 1:
             penalty = fitter.penalty({outer})
-            yield f"without_{outer}", {fold: fitter.head({outer, fold}, penalty) for fold in sorted(inner)}
+            yield f"{WITHOUT}{outer}", {fold: fitter.head({outer, fold}, penalty) for fold in sorted(inner)}
+
+
+def _self_trained(trainer: SelfTrainer, use: str, heads: dict[int, Head]) -> dict[int, Head]:
+    if use == CLASS_MEANS:
+        return heads
+    outer = {int(use.removeprefix(WITHOUT))} if use.startswith(WITHOUT) else set()
+    return {fold: trainer.improved(head, outer | {fold}) for fold, head in heads.items()}
 
 
 def _refined(

@@ -41,6 +41,7 @@ class HeadScore(Value):
     features: str
     alternatives: dict[str, float]
     threshold: float | None = None
+    self_trained: bool = False
 
     @classmethod
     def of(cls, head: Validated) -> "HeadScore":
@@ -56,6 +57,7 @@ class HeadScore(Value):
             features=head.head.features,
             alternatives=dict(head.alternatives),
             threshold=head.labels[1] / head.labels.sum() if is_yes_no(head.target.classes) else None,
+            self_trained=head.self_trained,
         )
 
 

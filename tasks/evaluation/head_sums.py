@@ -32,6 +32,8 @@ CALIBRATED = "calibrated"
 # As a `Part.use`: the heads that would be served, and heads whose outputs' moments are wanted in place of scores.
 HEAD = "head"
 OUTPUTS = "outputs"
+# After the name of a feature set: its head was fitted to the unlabelled samples too.
+SELF_TRAINED = ", self-trained"
 # One of these factors turns a head's scores into logits with the least Brier score. By log loss, a single wrong
 # label would flatten every probability.
 SHARPNESS = np.logspace(-2.5, 0.5, 13)
@@ -52,6 +54,10 @@ class Part(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.place}/{self.use}/{self.features}"
+
+    @property
+    def feature_set(self) -> str:
+        return self.features.removesuffix(SELF_TRAINED)
 
     @classmethod
     def all_in(cls, tensors: Tensors) -> list["Part"]:
@@ -140,9 +146,10 @@ class Labelled:
         """Each part of `heads` has `folds` [F], and for each of those a `weight` [K, D] and a `bias` [K]."""
         found: Tensors = {}
         for part in Part.all_in(heads):
-            if part.features in features:
+            if part.feature_set in features:
                 given = {name: tensor.numpy() for name, tensor in strip_prefix(heads, str(part)).items()}
-                scored = (self._outputs if part.use == OUTPUTS else self._scores)(part, features[part.features], given)
+                score = self._outputs if part.use == OUTPUTS else self._scores
+                scored = score(part, features[part.feature_set], given)
                 found |= {f"{part}.{name}": torch.from_numpy(column) for name, column in scored.items()}
         return found
 

@@ -47,7 +47,7 @@ class LabelFreeComparison:
     def _sums(self) -> list[Sums]:
         (ours, data), (theirs, _) = self.ours, self.theirs
         sides = (_with_augmentations_of(ours, theirs), data), self.theirs
-        limit = max(MAX_SAMPLES, MIN_SAMPLES_A_SITE * len(data.sites))
+        limit = max(min(MAX_SAMPLES, theirs.config.spectral.max_samples), MIN_SAMPLES_A_SITE * len(data.sites))
         parts = zip(*(evaluation_requests(*side, limit, self.threads, self.scratch) for side in sides), strict=True)
         requests = {
             one.site.name: ComparisonRequest(ours=one, theirs=other, retrieval=not data.readable)

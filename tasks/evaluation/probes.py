@@ -1,7 +1,7 @@
 """What the labels can be read from: the trained encoder, or a baseline that costs no training."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -33,10 +33,11 @@ from jepaflow.tasks.evaluation.head_scores import (
     learning_gain,
     unmeasured,
 )
-from jepaflow.tasks.evaluation.head_sums import FOLDS, HELD_OUT, Features, Labelled, feature_sets, finite
+from jepaflow.tasks.evaluation.head_sums import FOLDS, HELD_OUT, Features, Heartbeat, Labelled, feature_sets, finite
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.protocol import MIN_HELD_OUT, MIN_LABELS, Measured, Protocol, choose_protocol
 from jepaflow.tasks.evaluation.scores import Gain, Scores
+from jepaflow.tasks.evaluation.self_training import Clusters, unlabelled_clusters
 from jepaflow.tasks.evaluation.spectral.attributes import MAX_CLASSES
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.run.executor import Executor
@@ -93,6 +94,26 @@ class Probed:
     probes: Mapping[str, Mapping[str, Measured]]
     protocols: Mapping[str, str]
     confusions: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """The labelled samples' feature sets. The `unlabelled` ones are embedded only if a head could gain by them."""
+
+    features: Features
+    standardise: bool = True
+    unlabelled: Callable[[], Mapping[str, Clusters]] = dict
+
+    @classmethod
+    def by(cls, embed: Callable[[Pool], Features], pool: Pool, data: PreparedData, standardise: bool) -> "Embedded":
+        return cls(embed(pool), standardise, lambda: unlabelled_clusters(data.sites, embed))
+
+    @classmethod
+    def of(cls, model: Candidate, pool: Pool, data: PreparedData, go_on: Heartbeat = lambda: None) -> "Embedded":
+        return cls.by(lambda some: feature_sets(model, data.sites, some, go_on), pool, data, model.needs_standardising)
+
+    def with_labels(self, labelled: Labelled) -> InMemory:
+        return InMemory(labelled, self.features, self.standardise, self.unlabelled)
 
 
 # By name, the untrained one first. They need no trained weights, so they can be measured while the sites train.
@@ -163,7 +184,7 @@ def validate_heads(
         if not protocols:
             return [{} for _ in sides]
         labelled = as_labelled(protocols, pool.column(lambda samples: samples.held_out))
-        samples = InMemory(labelled, feature_sets(model, data.sites, pool, lambda: None), model.needs_standardising)
+        samples = Embedded.of(model, pool, data).with_labels(labelled)
         with one_blas_thread():
             found.append(cross_validate(samples, labelled.targets, given=head))
     return found
@@ -187,11 +208,10 @@ def probe_baselines(
     held_out = pool.column(lambda samples: samples.held_out)
     torch.get_num_threads()  # or torch would set this thread's count later, over the limit
     with threadpool_limits(1):
-        raw = probe_features({RAW: finite(np.concatenate(list(_raw_features(pool))))}, protocols, held_out)
+        raw = probe_features(Embedded.by(_raw_features, pool, data, standardise=True), protocols, held_out)
         go_on()
-        untrained = published or candidate.untrained()
-        forms = feature_sets(untrained, data.sites, pool, go_on)
-        best = probe_features(forms, protocols, held_out, untrained.needs_standardising, baseline=True)
+        forms = Embedded.of(published or candidate.untrained(), pool, data, go_on)
+        best = probe_features(forms, protocols, held_out, baseline=True)
         return {PUBLISHED if published else untrained_name(candidate): best, RAW: raw}
 
 
@@ -201,10 +221,9 @@ def run_probes(candidate: Candidate, data: PreparedData, baselines: Baselines | 
     if not protocols:
         return Probing()
     baselines = baselines or probe_baselines(candidate, data)
-    features = feature_sets(candidate, data.sites, pool, lambda: None)
-    held_out = pool.column(lambda samples: samples.held_out)
+    embedded = Embedded.of(candidate, pool, data)
     with one_blas_thread():
-        ours = probe_features(features, protocols, held_out, candidate.needs_standardising)
+        ours = probe_features(embedded, protocols, pool.column(lambda samples: samples.held_out))
     return compared(ours, baselines, candidate.config.verification.target)
 
 
@@ -226,16 +245,11 @@ def probe_at_sites(candidate: Candidate, data: PreparedData, scratch: str, threa
 
 
 def probe_features(
-    features: Features,
-    protocols: Sequence[Protocol],
-    held_out: np.ndarray,
-    standardise: bool = True,
-    *,
-    baseline: bool = False,
+    embedded: Embedded, protocols: Sequence[Protocol], held_out: np.ndarray, *, baseline: bool = False
 ) -> Probed:
     """The other probes read the feature set that the head does. A `baseline` gets its best set for each."""
-    labelled = as_labelled(protocols, held_out)
-    heads = cross_validate(InMemory(labelled, features, standardise), labelled.targets, baseline=baseline)
+    labelled, features, standardise = as_labelled(protocols, held_out), embedded.features, embedded.standardise
+    heads = cross_validate(embedded.with_labels(labelled), labelled.targets, baseline=baseline)
     probes, confusions = {}, {}
     for protocol in (protocol for protocol in protocols if protocol.target.name in heads):
         name, classes = protocol.target.name, len(protocol.target.classes)
@@ -306,9 +320,10 @@ def _probe(ours: Probed, baselines: Baselines, name: str, kind: str) -> Probe:
     )
 
 
-def _raw_features(pool: Pool) -> Iterator[np.ndarray]:
-    for x in pool.inputs():
+def _raw_features(pool: Pool) -> Features:
+    def averaged(x: torch.Tensor) -> np.ndarray:
         axes = x.ndim - 2
         shrink = math.ceil((x[0].numel() / MAX_RAW_FEATURES) ** (1 / axes))
-        average = functional.avg_pool2d if axes == 2 else functional.avg_pool1d
-        yield average(x, shrink).flatten(1).numpy()
+        return (functional.avg_pool2d if axes == 2 else functional.avg_pool1d)(x, shrink).flatten(1).numpy()
+
+    return {RAW: finite(np.concatenate([averaged(x) for x in pool.inputs()]))}

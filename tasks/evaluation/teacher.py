@@ -11,10 +11,12 @@ from jepaflow.models.frozen.model import samples_a_second
 from jepaflow.models.objectives.distill import Distill
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.evaluation.candidate import Candidate
-from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
+from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.head import EMBEDDING
 from jepaflow.tasks.evaluation.head_scores import ModelCost
-from jepaflow.tasks.evaluation.probes import Probing, as_labelled, labelled_pool
+from jepaflow.tasks.evaluation.head_sums import Features
+from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.probes import Embedded, Probing, as_labelled, labelled_pool
 
 BATCH_SIZE = 256
 
@@ -47,11 +49,13 @@ def student_and_teacher(candidate: Candidate, data: PreparedData, probing: Probi
 
 
 def _teacher_score(objective: Distill, candidate: Candidate, data: PreparedData, target: str) -> float:
+    def embed(pool: Pool) -> Features:
+        batches = map(pool.batch, np.array_split(np.arange(len(pool)), math.ceil(len(pool) / BATCH_SIZE)))
+        return {EMBEDDING: torch.cat([objective.teacher.targets(batch) for batch in batches]).numpy()}
+
     pool, protocols = labelled_pool(data, candidate.config.verification)
-    batches = (pool.batch(places) for places in np.array_split(np.arange(len(pool)), math.ceil(len(pool) / BATCH_SIZE)))
-    features = {EMBEDDING: torch.cat([objective.teacher.targets(batch) for batch in batches]).numpy()}
     labelled = as_labelled(protocols, pool.column(lambda samples: samples.held_out))
-    samples = InMemory(labelled, features, candidate.needs_standardising)
+    samples = Embedded.by(embed, pool, data, candidate.needs_standardising).with_labels(labelled)
     return cross_validate(samples, labelled.targets)[target].scores.mean
 
 

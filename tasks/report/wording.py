@@ -27,7 +27,8 @@ def head_rows(heads: Sequence[Mapping[str, Any]], baselines: Sequence[Mapping[st
     rows = []
     for head in heads:
         metric, others = head["metric"], head["alternatives"]
-        entries = [{**head, "name": f"this model ({head['features']})" if others else "this model"}]
+        chosen = head["features"] + (", self-trained" if head["self_trained"] else "")
+        entries = [{**head, "name": f"this model ({chosen})" if others else "this model"}]
         entries += [{"name": f"not chosen: {name}", "value": value, "interval": ()} for name, value in others.items()]
         for entry in [*entries, *(baselines if head is heads[0] else ())]:
             bounds = " to ".join(figure(bound, metric) for bound in entry["interval"])

@@ -30,6 +30,7 @@ JOBS = {
     "sum_for_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:sum_for_heads", "measure"),
     "score_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:score_heads", "measure"),
     "novelty": SiteJob("jepaflow.tasks.evaluation.novelty:novelty_at_site", "measure"),
+    "cluster_unlabelled": SiteJob("jepaflow.tasks.evaluation.self_training:cluster_unlabelled", "measure"),
     "probe": SiteJob("jepaflow.tasks.evaluation.head_sums:probe_site", "measure"),
     "score": SiteJob("jepaflow.tasks.evaluation.head_sums:score_site", "measure"),
 }

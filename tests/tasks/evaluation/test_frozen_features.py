@@ -85,6 +85,11 @@ def test_a_second_run_costs_no_pass_and_new_files_cost_only_their_own(adapt, pas
     assert sum(passes) == trained  # new views of the same images
 
 
+def test_only_so_many_of_a_sites_images_get_views(adapt, passes):
+    trained = adapt({"adapt.viewed": 20}).run.data.sites[0].train.count
+    assert trained + 20 <= sum(passes) < 1.5 * trained  # the check for overfitting views a few more
+
+
 def test_the_first_pass_of_the_adapter_is_the_same_however_the_samples_are_spread(adapt):
     central, spread = (adapt(sites).objective(0).encoder.adapter for sites in ({}, {"federation.sites": 3}))
     torch.testing.assert_close(central.variances, spread.variances, rtol=1e-3, atol=1e-3)

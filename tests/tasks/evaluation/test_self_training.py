@@ -1,0 +1,61 @@
+"""Heads that also use the unlabelled samples."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_digits
+
+from jepaflow.tasks.data.prepared import Target
+from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
+from jepaflow.tasks.evaluation.head import HeadFitter, HeadSums
+from jepaflow.tasks.evaluation.head_sums import Labelled
+from jepaflow.tasks.evaluation.self_training import Clusters, SelfTrainer
+
+PIXELS, DIGITS = load_digits(return_X_y=True)
+PIXELS = PIXELS.astype(np.float32)
+TARGET = Target(name="digit", kind="classification", classes=tuple("0123456789"), labelled=40)
+
+
+def validated(features, labels, unlabelled):
+    none = np.zeros(len(labels), bool)
+    samples = Labelled([TARGET], labels[None].astype(float), np.arange(len(labels)), none, ~none[None])
+    sites = InMemory(samples, {"embedding": features}, False, lambda: unlabelled)
+    return cross_validate(sites, [TARGET])["digit"]
+
+
+@pytest.mark.parametrize("fewest", [1, 10])
+def test_unlabelled_digits_make_a_head_of_forty_labels_more_accurate_on_new_ones(fewest):
+    gains = []
+    for seed in range(4):
+        known, unlabelled, new = np.split(np.random.default_rng(seed).permutation(len(DIGITS)), [40, 1300])
+        choices = {}, {"embedding": Clusters.of(PIXELS[unlabelled], fewest)}
+        heads = (validated(PIXELS[known], DIGITS[known], each).head for each in choices)
+        alone, helped = ((head.outputs(PIXELS[new])["label"].astype(int) == DIGITS[new]).mean() for head in heads)
+        gains.append(helped - alone)
+    assert np.mean(gains) > 0.02
+
+
+def test_unlabelled_samples_that_mislead_are_not_used():
+    known = np.random.default_rng(0).permutation(len(DIGITS))[:100]
+    found = validated(PIXELS[known], DIGITS[known], {"embedding": Clusters.of(16 - PIXELS)})
+    assert not found.self_trained and found.alternatives["embedding, self-trained"] < found.scores.mean - 0.1
+
+
+def test_a_left_out_folds_labels_do_not_reach_its_head():
+    def head(last_labels):
+        parts = {0: (PIXELS[:30], DIGITS[:30]), 1: (PIXELS[30:60], last_labels)}
+        folds = {fold: HeadSums.of(*part, np.ones(10)) for fold, part in parts.items()}
+        start = HeadFitter(TARGET, folds, standardise=False).head({1})
+        return SelfTrainer(Clusters.of(PIXELS[60:400]), folds, False).improved(start, {1})
+
+    np.testing.assert_allclose(head(DIGITS[30:60]).weight, head(9 - DIGITS[30:60]).weight, atol=1e-6)
+
+
+@given(st.integers(2, 12), st.integers(0, 80), st.booleans())
+def test_every_cluster_has_the_minimum_size_and_all_samples_are_in_one(fewest, extra, all_alike):
+    x = PIXELS[: fewest + extra] * (not all_alike)
+    clusters = Clusters.of(x, fewest)
+    assert fewest <= clusters.sizes.min() <= clusters.sizes.max() < 2 * fewest and clusters.sizes.sum() == len(x)
+    torch.testing.assert_close(clusters.sizes @ clusters.means, torch.from_numpy(x.sum(0)))
