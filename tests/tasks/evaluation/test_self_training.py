@@ -1,5 +1,7 @@
 """Heads that also use the unlabelled samples."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 
+from jepaflow.tasks.data.cache.selections import read_selection, write_selection
 from jepaflow.tasks.data.prepared import Target
+from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
 from jepaflow.tasks.evaluation.head import HeadFitter, HeadSums
 from jepaflow.tasks.evaluation.head_sums import Labelled
-from jepaflow.tasks.evaluation.self_training import Clusters, SelfTrainer
+from jepaflow.tasks.evaluation.probes import validate_heads
+from jepaflow.tasks.evaluation.self_training import Clusters, SelfTrainer, unlabelled_clusters
+from jepaflow.tasks.run.executor import InProcess
 
 PIXELS, DIGITS = load_digits(return_X_y=True)
 PIXELS = PIXELS.astype(np.float32)
@@ -59,3 +65,19 @@ def test_every_cluster_has_the_minimum_size_and_all_samples_are_in_one(fewest, e
     clusters = Clusters.of(x, fewest)
     assert fewest <= clusters.sizes.min() <= clusters.sizes.max() < 2 * fewest and clusters.sizes.sum() == len(x)
     torch.testing.assert_close(clusters.sizes @ clusters.means, torch.from_numpy(x.sum(0)))
+
+
+def test_sites_that_keep_their_samples_send_clusters_of_the_unlabelled_ones(small_federation):
+    federation = small_federation(sites=2, rounds=1, steps=1).train()
+    run, scratch = federation.run, str(federation.folder.scratch)
+
+    def with_few_labels(site):
+        some = write_selection(read_selection(site.train)[np.arange(140)], Path(site.train.path).parent)
+        return site.model_copy(update={"labelled": some, "fewest": 5})
+
+    data = run.data.model_copy(update={"sites": tuple(map(with_few_labels, run.data.sites)), "readable": False})
+    candidate = candidate_of(federation.folder, run, federation.history[-1])
+    ((found,),) = map(dict.values, validate_heads([(candidate, data)], scratch, 1, InProcess()))
+    assert list(found.alternatives) == ["embedding" if found.self_trained else "embedding, self-trained"]
+    (sent,) = unlabelled_clusters(data.sites[:1], lambda pool: {"e": PIXELS[: len(pool)]}).values()
+    assert sent.sizes.sum() == data.sites[0].train.count - 140 and sent.sizes.min() >= 5
