@@ -26,6 +26,7 @@ from sklearn.preprocessing import StandardScaler
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import Workspace
+from jepaflow.models.channel_groups import channel_groups
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.cache.selections import read_selection, write_selection
 from jepaflow.tasks.data.partition import assign_sites
@@ -56,7 +57,7 @@ TUNED_PEAKS = list(itertools.product(("hann", "boxcar"), (30, 40, 50, 60), (110,
 
 @dataclass(frozen=True)
 class Windows:
-    """Every BIDMC window with its heart rate, its patient's number and that patient's fold."""
+    """Every window with its heart rate, its patient's number and that patient's fold."""
 
     data: PreparedData
     x: torch.Tensor
@@ -126,9 +127,13 @@ def ridge(features: np.ndarray, windows: Windows, known: np.ndarray) -> np.ndarr
 
 def spectral_peaks(windows: Windows, settings: list[tuple[str, int, int]]) -> np.ndarray:
     """[settings, windows]: the PPG's strongest frequency, in bpm, for each (taper, lowest bpm, highest bpm)."""
-    ppg, peaks = windows.x[:, 1].numpy(), []
+    ppg, peaks = windows.x[:, channel_groups(windows.data.spec.channels)["ppg"]].numpy(), []
     for taper, bands in itertools.groupby(settings, key=lambda setting: setting[0]):
-        hertz, power = signal.periodogram(ppg, windows.data.spec.rate, taper, SPECTRUM_LINES)
+        rate = windows.data.spec.rate
+        spectra = (signal.periodogram(part, rate, taper, SPECTRUM_LINES) for part in np.array_split(ppg, 32))
+        hertz = np.fft.rfftfreq(SPECTRUM_LINES, 1 / rate)
+        power = np.concatenate([each[..., hertz < 4].sum(1) for _, each in spectra])
+        hertz = hertz[hertz < 4]
         for _, lowest, highest in bands:
             band = (lowest <= 60 * hertz) & (60 * hertz <= highest)
             peaks.append(60 * hertz[band][power[:, band].argmax(1)])
@@ -138,7 +143,7 @@ def spectral_peaks(windows: Windows, settings: list[tuple[str, int, int]]) -> np
 def baselines(windows: Windows) -> dict[str, np.ndarray]:
     peaks = spectral_peaks(windows, TUNED_PEAKS)
     mean, tuned = np.empty((2, len(windows.fold)))
-    for known in (windows.fold != fold for fold in range(FOLDS)):
+    for known in (windows.fold != fold for fold in np.unique(windows.fold)):
         mean[~known] = windows.heart_rate[known].mean()
         tuned[~known] = peaks[np.abs(peaks - windows.heart_rate)[:, known].mean(1).argmin(), ~known]
     return {"mean": mean, "spectral peak": peaks[TUNED_PEAKS.index(PLAIN_PEAK)], "spectral peak, tuned": tuned}

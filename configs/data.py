@@ -93,7 +93,7 @@ class SourceConfig(Section):
 
 
 class DataConfig(SourceConfig):
-    kind: Literal["image", "signal"] = Field("image", description="Images, or recordings of ECG and PPG.")
+    kind: Literal["image", "signal"] = Field("image", description="Images, or recordings of signals.")
     image_size: Literal["auto"] | Annotated[int, Field(ge=1, le=MAX_IMAGE_SIZE)] = Field(
         "auto", description="Images become squares with this side."
     )

@@ -15,6 +15,8 @@ def _rising(pair: tuple[float, float]) -> tuple[float, float]:
 
 _Share = Annotated[float, Field(gt=0, le=1)]
 _Positive = Annotated[float, Field(gt=0)]
+# Not written out while 0, so that the fingerprints of other runs stay as they were.
+_Unset = Annotated[float, Field(exclude_if=lambda value: not value)]
 ShareRange = Annotated[tuple[_Share, _Share], AfterValidator(_rising)]
 PositiveRange = Annotated[tuple[_Positive, _Positive], AfterValidator(_rising)]
 
@@ -38,6 +40,13 @@ class ViewsConfig(Section):
     noise: float = Field(0.0, ge=0, description="The standard deviation of added noise.")
     stretch: float = Field(0.4, ge=0, le=1, description="Signals: the largest |log| of a window's playback speed.")
     echo: float = Field(0.8, ge=0, lt=1, description="Signals: the loudest echo, which reshapes beats, not their rate.")
+    nearby: _Unset = Field(0.0, ge=0, description="`sensor_lejepa`: a window so many seconds away is the other view.")
+    sensor_dropout: _Unset = Field(
+        0.0, ge=0, lt=1, description="`sensor_lejepa`: the chance to drop a channel or group."
+    )
+    motion: _Unset = Field(
+        0.0, ge=0, description="`sensor_lejepa`: the most of another window's `acc` that is mixed in."
+    )
 
 
 # Objectives that need a frozen model, and so a download or an earlier run.

@@ -12,6 +12,7 @@ from jepaflow.configs.federation import PublicKey
 from jepaflow.configs.paths import anchor_paths
 from jepaflow.configs.section import Encoding, Section
 from jepaflow.configs.sharding import check_url
+from jepaflow.configs.signals import Channels, Polarity, TimeColumn, TimeUnit
 from jepaflow.configs.support.errors import LATER, InputError
 from jepaflow.configs.yaml_reader import read_yaml
 
@@ -26,8 +27,12 @@ def _site_name(name: str) -> str:
 
 
 class SiteSignals(Section):
+    channels: Channels = None
     ecg: str | tuple[str, ...] | None = None
     ppg: str | tuple[str, ...] | None = None
+    polarity: Polarity = {}
+    time: TimeColumn = None
+    time_unit: TimeUnit = None
     csv_rate: PositiveFloat | None = None
     encoding: Encoding = None
 

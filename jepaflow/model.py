@@ -35,7 +35,7 @@ class Model:
     def embed(self, source: Source, *, tokens: bool = False, signal: str | None = None) -> np.ndarray:
         """float32 [N, D] for a file, a folder, a list of paths or an array; with `tokens`, [N, patches, width].
 
-        For recordings there is a row for each window, and `signal` is `ecg`, `ppg` or `both`.
+        For recordings there is a row for each window, and `signal` picks one group of channels, such as `ppg`.
         """
         return np.concatenate(
             [chunk["tokens" if tokens else "embeddings"] for chunk in self.chunks(source, signal=signal)]

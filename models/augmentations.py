@@ -7,6 +7,8 @@ from torch import Generator, Tensor
 from torch.nn import functional
 
 from jepaflow.configs.model import ViewsConfig
+from jepaflow.models.channel_groups import MOTION, channel_groups
+from jepaflow.models.inputs import InputSpec
 
 # A power of exactly 0 takes a slow path on CPUs.
 DARKEST = 1e-4
@@ -92,7 +94,10 @@ def draw_speeds(count: int, config: ViewsConfig, generator: Generator) -> Tensor
 def signal_view(
     signals: Tensor, speed: Tensor, config: ViewsConfig, rate: float, generator: Generator, *, aligned: bool
 ) -> Tensor:
-    """[B, C, L] → the same. Each signal has its own echo and noise and, unless `aligned`, its own shift."""
+    """[B, C, L] → the same. Each signal has its own echo and noise and, unless `aligned`, its own shift.
+
+    One that is absent, all zeros, stays so.
+    """
     count, channels, length = signals.shape
     view = retime(signals, speed, _uniform(config.shift * length, generator, count, 1 if aligned else channels))
     if config.echo:
@@ -102,7 +107,42 @@ def signal_view(
         view = functional.normalize(echoed, dim=-1) * view.norm(dim=-1, keepdim=True)
     if config.noise:
         view = view.add(torch.randn(view.shape, generator=generator).to(view.device), alpha=config.noise)
-    return view
+    return view * signals.ne(0).any(-1, keepdim=True)
+
+
+def sensor_view(signals: Tensor, speed: Tensor, config: ViewsConfig, spec: InputSpec, generator: Generator) -> Tensor:
+    """`signal_view` for groups of channels, after mixing in motion and dropping some channels of each group."""
+    assert spec.rate
+    groups, present = channel_groups(spec.channels), signals.ne(0).any(-1)
+    view = _with_motion(signals, groups, config, spec.rate, generator) * present[..., None]
+    for places in groups.values():
+        kept = view[:, places] * kept_sensors(present[:, places], config, generator)[..., None]
+        power = kept.square().mean(-1).sum(-1) / kept.ne(0).any(-1).sum(-1).clamp(min=1)
+        view[:, places] = kept / power.clamp(min=1e-6).sqrt()[:, None, None]
+    return signal_view(view, speed, config, spec.rate, generator, aligned=True)
+
+
+def kept_sensors(present: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
+    """`present` [..., sensors] with each dropped at the chance `sensor_dropout`, unless that would leave none."""
+    kept = present & (torch.rand(present.shape, generator=generator) >= config.sensor_dropout).to(present.device)
+    return torch.where(kept.any(-1, keepdim=True), kept, present)
+
+
+def _with_motion(
+    signals: Tensor, groups: dict[str, list[int]], config: ViewsConfig, rate: float, generator: Generator
+) -> Tensor:
+    """Another window's movement is added to the motion sensors, and a delayed mix of its axes to the rest."""
+    moving = [place for group in MOTION for place in groups.get(group, ())]
+    if not moving or not config.motion:
+        return signals
+    count, channels, _ = signals.shape
+    other = signals[torch.randperm(count, generator=generator)][:, moving]
+    mix = torch.randn(count, channels, len(moving), generator=generator) / math.sqrt(len(moving))
+    delay = torch.rand(count, channels, generator=generator) * LONGEST_ECHO_SECONDS * rate
+    added = retime(mix.to(other.device) @ other, torch.ones(()), -delay).to(other.dtype)
+    added[:, moving] = other
+    gain = _uniform(config.motion, generator, count, 1, 1).clamp(min=0)  # so half of the windows stay as they are
+    return torch.addcmul(signals, gain.to(other.device), added)
 
 
 def _uniform(limit: float, generator: Generator, *shape: int) -> Tensor:

@@ -18,7 +18,7 @@ def export(model: str, /, *, out: Path, signal: str | None = None, target: str |
     out
         The file to write. Its ending, .onnx or .safetensors, chooses the format.
     signal
-        For recordings: ecg, ppg or both. One signal alone is exported without a head.
+        For recordings: one group of channels, such as ppg, which is exported without a head.
     target
         Which label's head to include, where the model has several; by default the gate's.
     """

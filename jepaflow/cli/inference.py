@@ -122,7 +122,7 @@ def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal:
     tokens
         Also write each patch's features, as `tokens`.
     signal
-        For recordings: ecg, ppg or both.
+        For recordings: one group of channels alone, such as ppg.
     """
     check_destination(out, input)
     from jepaflow.model import Model

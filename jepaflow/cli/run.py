@@ -44,7 +44,7 @@ def run(
     Parameters
     ----------
     config
-        A preset (digits, images, fashion-mnist, ijepa, ecg-ppg, spectral), a YAML file, or an earlier run.
+        A preset (digits, images, fashion-mnist, ijepa, signals, ecg-ppg, spectral), a YAML file, or an earlier run.
     data
         The data: a folder or a file. May be repeated.
     set

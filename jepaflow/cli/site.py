@@ -46,7 +46,7 @@ def init(
         data: The site's images or recordings.
         store: The bucket that it shares with the coordinator, such as s3://bucket/study.
         coordinator: The coordinator's public key, from `jepaflow site key`.
-        kind: Images, or recordings of ECG and PPG.
+        kind: Images, or recordings of signals.
         out: The config to write; by default site.yaml. The private key goes beside it.
     """
     from jepaflow.configs.paths import BUILT_IN_SOURCES

@@ -21,12 +21,14 @@ class ConvNet1d(Encoder):
         super().__init__()
         layers: list[nn.Module] = []
         before, self.stride = len(spec.channels), 1
+        self.widths: list[int] = []
         for remaining in reversed(range(config.depth)):
             after = max(NARROWEST_LAYER, config.width >> remaining)
             kernel, stride = LATER_LAYERS if layers else FIRST_LAYER
             convolution = nn.Conv2d(before, after, (1, kernel), (1, stride), (0, kernel // 2), bias=False)
             layers += [convolution, norm_2d(config.norm, after), nn.ReLU(True)]
             before, self.stride = after, self.stride * stride
+            self.widths.append(after)
         # A signal goes through as an image one row high, since only 2-D kernels have the faster channels_last layout.
         self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.width, self.tokens = before, math.ceil(spec.size[0] / self.stride)
@@ -38,8 +40,19 @@ class ConvNet1d(Encoder):
     def forward(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
         """With `visible` [B, K], every sample nearer to another token is zeroed, and K tokens come back."""
         if visible is None:
-            tokens = map_to_tokens(self.layers(x[:, :, None]))
-            return tokens + self.summary(tokens.mean(1))[:, None]
+            return self.with_summary(self.each_layer(x)[-1])
         nearest = (torch.arange(x.shape[-1], device=x.device) + self.stride // 2) // self.stride
         seen = x.new_zeros(len(x), self.tokens).scatter_(1, visible, 1.0)[:, nearest.clamp(max=self.tokens - 1)]
         return take(self(x * seen[:, None]), visible)
+
+    def each_layer(self, x: Tensor) -> list[Tensor]:
+        """[B, T, D] for each, the last one being the tokens before their summary."""
+        outputs, x = [], x[:, :, None]
+        for module in self.layers:
+            x = module(x)
+            if isinstance(module, nn.ReLU):
+                outputs.append(map_to_tokens(x))
+        return outputs
+
+    def with_summary(self, tokens: Tensor) -> Tensor:
+        return tokens + self.summary(tokens.mean(1))[:, None]

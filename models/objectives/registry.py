@@ -25,6 +25,7 @@ OBJECTIVES = {
     "lagged_jepa": "jepaflow.models.objectives.lagged_jepa:LaggedJepa",
     "cross_contrastive": "jepaflow.models.objectives.cross_contrastive:CrossContrastive",
     "cross_lejepa": "jepaflow.models.objectives.cross_lejepa:CrossLeJepa",
+    "sensor_lejepa": "jepaflow.models.objectives.sensor_lejepa:SensorLeJepa",
 }
 # Layers draw their first weights from a generator that all threads share.
 _BUILDING = threading.Lock()
@@ -43,7 +44,7 @@ def build_objective(config: Config, spec: InputSpec) -> Objective:
         fitting = [name for name in OBJECTIVES if resolve(name, OBJECTIVES, "model.objective").input_kind == spec.kind]
         raise InputError(
             f"model.objective: {config.model.objective} learns from {build.input_kind}s, and the data is {spec.kind}s. "
-            f"Choose from: {', '.join(fitting)}; or start from the preset `images` for images, `ecg-ppg` for signals."
+            f"Choose from: {', '.join(fitting)}; or start from the preset `images` for images, `signals` for signals."
         )
     with drawing_weights(config.seed):
         return build(config, spec)

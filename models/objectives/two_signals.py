@@ -4,8 +4,11 @@ import torch
 from torch import Generator, Tensor, nn
 
 from jepaflow.configs.schema import Config
+from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.text import listed
 from jepaflow.models.augmentations import draw_speeds, signal_view
 from jepaflow.models.batch import Batch
+from jepaflow.models.channel_groups import ECG_AND_PPG
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.pair import SignalPair
 from jepaflow.models.inputs import InputSpec
@@ -13,7 +16,7 @@ from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.lejepa import build_projector
 from jepaflow.models.statistics.distributed import shared
 
-SIGNALS = ("ecg", "ppg")
+SIGNALS = ECG_AND_PPG
 
 
 class TwoSignals(Objective):
@@ -21,8 +24,11 @@ class TwoSignals(Objective):
 
     def __init__(self, config: Config, spec: InputSpec) -> None:
         super().__init__()
-        if spec.channels != SIGNALS or spec.rate is None:
-            raise ValueError(f"expected the channels {SIGNALS} and their rate, not {spec}")
+        if spec.channels != SIGNALS or spec.rate is None or config.data.signals.incomplete == "keep":
+            raise InputError(
+                f"model.objective: {config.model.objective} needs one ECG and one PPG in every window, and the "
+                f"channels are {listed(spec.channels, 8)}, or some of them. Start from the preset `signals`."
+            )
         self.config, self.rate, self.seconds = config, spec.rate, spec.size[0] / spec.rate
         # Each half of the pair normalises its own signal.
         untouched = spec.model_copy(update={"mean": (0.0, 0.0), "std": (1.0, 1.0)})

@@ -24,7 +24,7 @@ from jepaflow.tasks.data.files.urls import mirrored
 from jepaflow.tasks.data.images.modality import array_pictures
 from jepaflow.tasks.data.images.sources import InputCheck, in_spatial_order
 from jepaflow.tasks.data.images.survey import Survey, survey
-from jepaflow.tasks.data.modality import Block, Layout, Modality, Unusable, as_float, modality_of
+from jepaflow.tasks.data.modality import DROP_REASONS, MARKED, Block, Layout, Modality, Unusable, as_float, modality_of
 from jepaflow.tasks.data.notes import by_reason, unreadable_error
 
 logger = logging.getLogger(__name__)
@@ -172,6 +172,8 @@ def _chunk(block: Block, names: list[str], layout: Layout, whole: str) -> InputC
     if layout.spec.rate:
         starts = np.broadcast_to(block.start_seconds, len(block.x))
         columns |= {"start_seconds": starts, "end_seconds": starts + layout.spec.size[0] / layout.spec.rate}
+    if MARKED in block.extras:
+        columns[MARKED] = np.array(["", *DROP_REASONS[1:]])[block.extras[MARKED]]
     kept = np.broadcast_to(block.dropped, len(block.x)) == 0
     columns = {key: values[kept] for key, values in columns.items()}
     return InputChunk(as_float(block.x[kept]), columns, np.full(np.count_nonzero(kept), whole))

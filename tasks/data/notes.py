@@ -57,7 +57,6 @@ def _site_notes(sites: Sequence[SiteData], targets: Sequence[Target], config: Co
     return [note, f"Nothing to train on at {listed(empty)}"] if empty else [note]
 
 
-MAX_RECORDS_NAMED = 200
 MAX_NAMED_ALIKE = 10
 MAX_LINES = 50
 
@@ -99,13 +98,12 @@ def record_reports(decoded: dict[File, Decoded], unreadable: dict[File, str]) ->
 
 
 def no_usable_record(paths: Sequence[str], records: Sequence[RecordReport]) -> InputError:
-    lines = [f"{one.name}: {one.skipped or f'every window was dropped ({_reasons([one])})'}" for one in records]
-    rest = [f"and {len(lines) - MAX_RECORDS_NAMED:,} more"] if len(lines) > MAX_RECORDS_NAMED else []
+    reasons = {one.name: one.skipped or f"every window was dropped ({_reasons([one])})" for one in records}
     heading = (
-        f"{listed(paths)}: no usable recording with both an ECG and a PPG. "
-        "If they have other names, set data.signals.ecg and data.signals.ppg."
+        f"{listed(paths)}: no usable recording. If its channels have other names, set data.signals.channels. "
+        "The preset `ecg-ppg` needs both an ECG and a PPG, and `signals` takes any."
     )
-    return InputError("\n".join([heading, *map(printable, lines[:MAX_RECORDS_NAMED]), *rest]))
+    return InputError("\n".join([heading, *by_reason(reasons)]))
 
 
 def skipped_notes(records: Sequence[RecordReport], unreadable: dict[File, str]) -> list[str]:

@@ -171,6 +171,8 @@ def _surveys(source: RawSource) -> dict[str, Survey]:
 def _check_fits(dataset: Dataset, wanted: InputSpec, config: DataConfig, *, stored_model: bool) -> None:
     found = dataset.description.layout.spec
     fits = (found.kind, found.shape, found.rate) == (wanted.kind, wanted.shape, wanted.rate)
+    if fits and found.rate and found.channels != wanted.channels:
+        raise InputError(f"{dataset.folder}: was prepared with other channels than this run's. Give the raw files.")
     if not stored_model:
         fits &= found.kind == config.kind
         fits &= config.image_size in ("auto", found.size[0]) and config.channels in ("auto", len(found.channels))

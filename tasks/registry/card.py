@@ -228,8 +228,11 @@ class ExportMetadata(Value):
     def of(cls, card: ModelCard, channels: tuple[str, ...], prediction: Prediction | None) -> "ExportMetadata":
         full = card.config
         names = {key: short_name(getattr(full.model, key)) for key in ("objective", "encoder")}
+        signals = full.data.signals  # with groups of channels, their names are needed to read any file
         config = Config(
-            data=DataConfig(kind=full.data.kind, signals=with_filters(SignalsConfig(), full.data.signals)),
+            data=DataConfig(
+                kind=full.data.kind, signals=signals if signals.channels else with_filters(SignalsConfig(), signals)
+            ),
             model=full.model.model_copy(update={"init": "scratch", "teacher": None, "frozen": None, **names}),
             adapt=full.adapt.model_copy(update={"blocks": 0}),  # their changes are merged
             spectral=full.spectral,

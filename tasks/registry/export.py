@@ -78,7 +78,7 @@ def export_model(
     card, embedder = model.card, model.embedder(signal)
     whole = embedder is model.embedder(None)
     if target is not None and not whole:
-        raise InputError(f"--target: the heads were fitted on both signals, not on {signal} alone. Leave one flag out.")
+        raise InputError(f"--target: the heads were fitted on all signals, not on {signal} alone. Leave one flag out.")
     findings = model.findings(target) if whole else []
     target = findings[0].target if findings else target
     head = model.head(target) if whole and (model.heads or target is not None) else None

@@ -42,10 +42,11 @@ def _numbers(name: str, section: type[BaseModel], but: Collection[str] = ()) -> 
     return (f"{name}.{key}" for key, field in fields if key not in but and not _takes_text(field.annotation))
 
 
+SENSOR_VIEWS = ("nearby", "sensor_dropout", "motion")
 KEYS = (
     "seed",
     *NAMES,
-    *_numbers("views", ViewsConfig),
+    *_numbers("views", ViewsConfig, but=SENSOR_VIEWS),
     *_numbers("model", ModelConfig),
     *_numbers("train", TrainConfig, but=("ranks", "threads")),
     *_numbers("spectral", SpectralConfig),
@@ -60,11 +61,16 @@ KEYS = (
 # Sent only for a run on a frozen model, which a site of 0.1.0 could not do, and would refuse for these keys.
 FROZEN_KEYS = ("model.frozen", *_numbers("adapt", AdaptConfig))
 # Sent only when set, for the same reason.
-OPTIONAL_KEYS = ("data.range", "data.resize", "data.tile")
+OPTIONAL_KEYS = (
+    *("data.range", "data.resize", "data.tile"),
+    *(f"views.{key}" for key in SENSOR_VIEWS),
+    # The names among these are only compared with those of the site's channels.
+    *(f"data.signals.{key}" for key in ("channels", "bands", "incomplete", "defects")),
+)
 
 
 def settings_of(config: Config) -> Settings:
-    given = (key for key in OPTIONAL_KEYS if operator.attrgetter(key)(config))
+    given = (key for key in OPTIONAL_KEYS if operator.attrgetter(key)(config) != operator.attrgetter(key)(Config()))
     keys = (*KEYS, *given, *(FROZEN_KEYS if config.model.frozen else ()))
     return {key: operator.attrgetter(key)(config) for key in keys}
 
@@ -92,7 +98,7 @@ def config_at_site(settings: Settings, site: SiteSettings) -> Config:
         raise Refusal(explain(error)) from None
     if config.data.kind != site.data.kind:
         raise Refusal(f"data.kind: the run is for {config.data.kind}s, and the site's config says {site.data.kind}s")
-    signals = config.data.signals.model_copy(update=dict(site.data.signals))
+    signals = config.data.signals.model_copy(update={key: value for key, value in site.data.signals if value})
     data = config.data.model_copy(
         update=dict(site.data) | {"signals": signals, "range": site.data.range or config.data.range}
     )

@@ -9,6 +9,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import listed
 from jepaflow.configs.support.workspace import Workspace
+from jepaflow.models.channel_groups import all_channels, with_channels
 from jepaflow.models.inputs import InputSpec, ValueRange
 from jepaflow.tasks.data.at_site import PreparedSite, PrepareRequest
 from jepaflow.tasks.data.cache.hashing import name_of
@@ -72,6 +73,10 @@ def _prepare_at_sites(
     for name, own in spans.items():
         if own and not own.stated and own != span:  # the same value must mean the same at every site
             again[name] = again.get(name, {}) | {"spec": found[name].spec.model_copy(update={"range": span})}
+    channels = all_channels([each.spec.channels for each in found.values()])
+    for name, each in found.items():
+        if each.spec.kind == "signal" and each.spec.channels != channels:  # it lacks some that others have
+            again[name] = again.get(name, {}) | {"spec": with_channels(each.spec, channels)}
     found |= _ask(executor, {name: requests[name].model_copy(update=changes) for name, changes in again.items()})
     spec = spec if spec and rule else _shared_spec(found, span)
     rule = rule or min((each.rule for each in found.values()), key=_groups_first)

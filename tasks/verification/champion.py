@@ -32,7 +32,7 @@ from jepaflow.tasks.verification.new_labels import (
 from jepaflow.tasks.verification.paired import PairedComparison
 
 # What shapes a window's values. The other keys of `data.signals` say how this data's files are read.
-FILTER_KEYS = ("rate", "window", "ecg_band", "ppg_band")
+FILTER_KEYS = ("rate", "window", "ecg_band", "ppg_band", "bands", "incomplete", "defects")
 INPUT_KEYS = ("shape", "resize", "tile", "range")
 
 
@@ -166,6 +166,8 @@ def _sides(ours: ComparedModel, theirs: ComparedModel, data: PreparedData, execu
         as_needed = config.model_copy(update={"data": config.data.model_copy(update={"signals": signals})})
         return without_seen(without_seen(prepare_run(as_needed, executor, spec=model.spec, rule=rule), ours.seen), seen)
 
+    if ours.model.spec.rate and ours.model.spec.channels != theirs.model.spec.channels:
+        raise NotComparable("it takes other channels")  # and a record's side of the split follows from their values
     sides = (ours.model, prepared_for(ours.model)), (theirs.model, prepared_for(theirs.model))
     if len({tuple(site.holdout.count for site in prepared.sites) for _, prepared in sides}) > 1:
         raise NotComparable("it cuts this data into other samples")

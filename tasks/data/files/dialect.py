@@ -27,7 +27,14 @@ GROUPED = {
     ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
 }
 TIME_HEADING = re.compile(r"((elapsed|relative) )?(time|timestamp|datetime|t|seconds?|secs?|ms)( (\w+))?")
-SECONDS_PER = {"ms": 1e-3, "msec": 1e-3, "milliseconds": 1e-3, "us": 1e-6, "μs": 1e-6, "ns": 1e-9, "min": 60, "h": 3600}
+SECONDS_PER = {
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), 1e-3),
+    **dict.fromkeys(("us", "μs", "usec", "micros", "microseconds"), 1e-6),
+    **dict.fromkeys(("ns", "nanoseconds"), 1e-9),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
+    "min": 60.0,
+    "h": 3600.0,
+}
 
 
 def encoding_of(path: Path) -> str:

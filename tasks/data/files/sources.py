@@ -84,7 +84,7 @@ def list_source(
         found = f"only files with {listed(endings, 8)}" if endings else "no files at all"
         raise InputError(
             f"{source}: no {modality.file}s can be read from it: it has {found}. Check the path, and that the "
-            "preset suits the data (`images` for images, `ecg-ppg` for recordings)."
+            "preset suits the data (`images` for images, `signals` for recordings)."
         )
     chosen = {file.path for file in files}
     return files, [file for file in everything if file.path not in chosen]

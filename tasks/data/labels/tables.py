@@ -26,6 +26,7 @@ from jepaflow.tasks.data.files.dialect import (
 )
 from jepaflow.tasks.data.files.listing import as_text, suffix_of
 from jepaflow.tasks.data.images.shards import NAME_COLUMN, parquet_columns
+from jepaflow.tasks.data.labels.wfdb_labels import is_wfdb, wfdb_columns
 
 MAX_TABLE_BYTES = 512 << 20  # unpacked
 MAX_ROWS = 10_000_000
@@ -75,7 +76,7 @@ def read_table(
     if not path.is_file():
         raise InputError(f"{path}: no such table.")
     try:
-        if read_columns := KEYED_FORMATS.get(suffix_of(path)):
+        if read_columns := wfdb_columns if is_wfdb(path) else KEYED_FORMATS.get(suffix_of(path)):
             return Table(str(path), as_cells(read_columns(path, encoding)), (path,))
         separator, used, raw = _rows(path, encoding)
         rows = [(line, cells) for line, row in raw if any(cells := [clean(cell) for cell in row])]

@@ -59,11 +59,14 @@ def read(path: Path, config: SignalsConfig) -> Recording:
                     reached = start + (end - begin) * seconds
                 first += whole
 
+    def all_rates() -> list[float]:
+        return [lengths[place] / seconds for place in ordinary]
+
     def opened(places: list[int]) -> Stream:
-        rates = [lengths[ordinary[place]] / seconds for place in places]
+        rates = [all_rates()[place] for place in places]
         return Stream(rates, pieces(places, rates))
 
-    return Recording([labels[place] for place in ordinary], opened)
+    return Recording([labels[place] for place in ordinary], opened, all_rates)
 
 
 def _header(path: Path) -> tuple[bytes, list[str], list[int]]:

@@ -1,7 +1,6 @@
-"""What a reader of recordings returns, and how its channels are found by name."""
+"""What a reader of recordings returns."""
 
 import importlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -9,22 +8,10 @@ from types import ModuleType
 import numpy as np
 
 from jepaflow.configs.support.errors import InputError
-from jepaflow.tasks.data.files.dialect import heading_key
 
 PIECE_SECONDS = 600
 MAX_RECORD_SAMPLES = 5_000_000_000  # a channel: 115 days at 500 Hz
 MAX_RATE = 50_000
-# By preference. Lead II comes first: monitors show it, and its R peaks are the tallest.
-USUAL_NAMES = {
-    "ecg": (
-        r"((ecg|ekg) ?)?(lead ?|ml ?|d ?)?ii",
-        r"ecg|ekg",
-        r"((ecg|ekg) ?)?(lead ?|ml ?)?(i|iii)",
-        r"((ecg|ekg) ?)?(lead ?)?(v[1-6]?|av[flr]|mcl ?\d?)",
-        r"(.* )?(ecg|ekg)(?!.*\b(hr|rate|quality|sqi)\b).*",
-    ),
-    "ppg": (r"pleth|ppg", r"(.* )?(pleth|ppg|bvp|photopleth)(?!.*\b(hr|rate|quality|sqi)\b).*"),
-}
 
 
 @dataclass(frozen=True)
@@ -34,27 +21,25 @@ class Stream:
     rates: Sequence[float]
     pieces: Iterator[list[np.ndarray]]
     start_seconds: float = 0.0
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Recording:
-    """`open` takes places in `channels`."""
+    """`open` takes places in `channels`. `rates` may be estimates, and None where nothing tells.
+
+    The channels at `others` are times, counters or codes, which only a name in the config makes a signal.
+    """
 
     channels: Sequence[str]
     open: Callable[[list[int]], Stream]
+    rates: Callable[[], Sequence[float | None]]
+    others: frozenset[int] = frozenset()
 
-
-def find_channel(signal: str, channels: Sequence[str], configured: str | Sequence[str] | None) -> int | None:
-    """Case, punctuation and a unit in brackets do not matter."""
-    whole = [heading_key(name) for name in channels]
-    bare = [heading_key(re.sub(r"[\[(].*[\])]", "", name)) for name in channels]
-    wanted = [configured] if isinstance(configured, str) else configured
-    patterns = [re.escape(heading_key(name)) for name in wanted] if wanted else USUAL_NAMES[signal]
-    for pattern in patterns:
-        for keys in (whole, bare):
-            if places := [place for place, key in enumerate(keys) if re.fullmatch(pattern, key)]:
-                return places[0]
-    return None
+    @property
+    def signals(self) -> list[str]:
+        """`channels`, with no name for the others."""
+        return ["" if place in self.others else name for place, name in enumerate(self.channels)]
 
 
 def check_length(samples: float) -> None:

@@ -43,17 +43,21 @@ def read(path: Path, config: SignalsConfig) -> Recording:
             held = (wfdb.rdheader(name).sig_name or []) if name and frames != 0 else []
             own = [layout.sig_name[place] for place in places]
             here = places if held == layout.sig_name else [held.index(one) if one in held else None for one in own]
-            if None in here:
+            present = [at for at, place in enumerate(here) if place is not None]
+            if not present or (None in here and config.incomplete == "skip"):
                 yield from missing([int(frames or 0) * count for count in per_frame])
-            else:
-                yield from _read_segment(wfdb, name, frames, here, max(1, int(PIECE_SECONDS * header.fs)))
+                continue
+            step = max(1, int(PIECE_SECONDS * header.fs))
+            for piece in _read_segment(wfdb, name, frames, [here[at] for at in present], step):
+                read, length = dict(zip(present, piece, strict=True)), len(piece[0]) // per_frame[present[0]]
+                yield [read[at] if at in read else np.full(length * n, np.nan) for at, n in enumerate(per_frame)]
 
     def opened(places: list[int]) -> Stream:
         per_frame = [layout.samps_per_frame[place] or 1 for place in places]
         check_length(sum(frames or 0 for _, frames in stretches) * max(per_frame))
         return Stream([header.fs * count for count in per_frame], pieces(places, per_frame))
 
-    return Recording(channels, opened)
+    return Recording(channels, opened, lambda: [header.fs * (count or 1) for count in layout.samps_per_frame or ()])
 
 
 def _read_segment(wfdb: Any, name: str, frames: int | None, places: list[Any], step: int) -> Iterator[list[np.ndarray]]:

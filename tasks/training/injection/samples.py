@@ -35,7 +35,10 @@ def train_on_holdout(context: FaultContext) -> Training:
         count = math.ceil(min(1.0, context.strength or 0.25) * len(clean))
         leaked = context.holdout.batch((step * count + np.arange(count)) % len(context.holdout)).to(clean.x.device)
         return Batch(
-            {name: torch.cat([leaked.tensors[name], tensor[count:]]) for name, tensor in clean.tensors.items()},
+            {
+                name: torch.cat([leaked.tensors.get(name, leaked.x), tensor[count:]])
+                for name, tensor in clean.tensors.items()
+            },
             torch.cat([leaked.ids, clean.ids[count:]]),
             torch.cat([leaked.groups, clean.groups[count:]]),
         )

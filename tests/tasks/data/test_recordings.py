@@ -1,20 +1,27 @@
 import sys
 import tracemalloc
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import edfio
 import numpy as np
+import pandas as pd
 import pytest
 import wfdb
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from jepaflow.configs.data import DataConfig
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
+from jepaflow.tasks.data.modality import Unusable
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.data.signals import signal_csv
+from jepaflow.tasks.data.signals.channels import usual_channels
+from jepaflow.tasks.data.signals.csv_clock import Timing
 from jepaflow.tasks.data.signals.modality import Recordings
-from jepaflow.tasks.data.signals.recording import Stream, find_channel
+from jepaflow.tasks.data.signals.recording import Stream
 from jepaflow.tasks.data.signals.windows import Cutting, cut_windows
 
 CUTTING = Cutting(("ecg", "ppg"), [(0.5, 40), (0.5, 8)], 125, 1000, 8)
@@ -149,6 +156,10 @@ def times(spell):
     )
 
 
+def clock(seconds):
+    return f"{datetime(2000, 1, 1) + timedelta(seconds=seconds):%H:%M:%S.%f}"
+
+
 CSV_FORMS = {
     "rounded times": times(lambda t: f"{t:.2f}"),
     "whole seconds": times(lambda t: str(int(t + 1e-6))),
@@ -159,6 +170,12 @@ CSV_FORMS = {
     "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
     "title and units": lambda text: "Bed 4\n\n" + text.replace("II,PLETH", "'ii [mV]', Pleth\ns,mV,NU"),
     "empty rows": lambda text: text.replace("\n1.", "\n,,\n\n1."),
+    "epoch milliseconds": times(lambda t: f"{1.7e12 + 1000 * t:.0f}"),
+    "epoch nanoseconds": times(lambda t: f"{1_700_000_000_000_000_000 + round(1e9 * t)}"),
+    "bare microseconds": times(lambda t: f"{1e6 * t:.0f}"),
+    "prefixed heading": lambda text: times(lambda t: f"{1000 * t:.0f}")(text).replace("time", "unit7_TimeStampMs"),
+    "durations": times(lambda t: f"0 days 00:00:{t:09.6f}"),
+    "local dates": times(lambda t: f"0{1 + (t > 7.999)}/02/2024 {clock(86_392 + t)}"),
 }
 
 
@@ -167,6 +184,104 @@ def test_a_csv_as_people_save_it_reads_like_the_clean_one(recording, tmp_path, f
     clean = recording("a.csv", 17)
     (tmp_path / "b.csv").write_text(CSV_FORMS[form](clean.read_text()), "utf-16")
     assert_alike(windows(tmp_path / "b.csv"), windows(clean), 0)
+
+
+@pytest.mark.parametrize(
+    ("spell", "start"),
+    [
+        (lambda t: clock(86_392 + t), 86_392),
+        (lambda t: f"{datetime(2000, 1, 1) + timedelta(seconds=43_192 + t):%I:%M:%S.%f %p}", 43_192),
+        (lambda t: clock(3592 + t)[3:], 3592),
+        (lambda t: f"{(86_392 + round(t, 3)) % 86_400:.3f}", 86_392),
+        (lambda t: str(round(60_000 + 1000 * t) % 2**16), 60),
+    ],
+    ids=["midnight", "noon", "minutes", "seconds of the day", "a timer of 16 bits"],
+)
+def test_a_clock_that_starts_again_runs_on(recording, tmp_path, monkeypatch, spell, start):
+    monkeypatch.setattr(signal_csv, "CHUNK_ROWS", 1000)
+    clean = recording("a.csv", 17)
+    (tmp_path / "b.csv").write_text(times(spell)(clean.read_text()))
+    assert_alike(windows(tmp_path / "b.csv"), {start + at: x for at, x in windows(clean).items()}, 0)
+
+
+@pytest.mark.parametrize("csv_rate", [None, 50, 125, 156.25])
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_valid_times_outrank_csv_rate_and_keep_their_gaps(recording, scale, csv_rate):
+    def edit(columns):
+        return np.delete(columns, np.s_[1500:2500], 1) * [[scale], [1], [1]]
+
+    clean = windows(recording("a.csv", 40))
+    assert_alike(windows(recording("b.csv", 40, edit=edit), csv_rate=csv_rate), {at: clean[at] for at in (0, 24, 32)})
+
+
+@pytest.mark.parametrize(("heading", "spell"), [("time", lambda t: t), ("sample", lambda t: np.rint(125 * t) % 256)])
+def test_one_missing_row_is_a_gap_by_a_steady_clock_or_a_counter(recording, heading, spell):
+    path = recording("a.csv", edit=lambda c: np.delete([spell(c[0]), *c[1:]], 1500, 1), header=f"{heading},II,PLETH")
+    assert list(windows(path, csv_rate=125)) == [0, 16, 24]
+
+
+def test_the_time_column_and_its_unit_can_be_given(recording):
+    path = recording("b.csv", edit=lambda columns: columns * [[1e6], [1], [1]], header="at,II,PLETH")
+    assert_alike(windows(path, time="AT", time_unit="us"), windows(recording("a.csv")), 0)
+    with pytest.raises(Unusable, match=r"0.125 samples a second.*time_unit"):
+        windows(path, time="at", time_unit="ms")
+
+
+@pytest.mark.parametrize("form", ["empty cells", "a row for each", "a clock for each", "the rate changes"])
+def test_mixed_rates_in_one_file_are_aligned(recording, heartbeat, tmp_path, monkeypatch, form):
+    monkeypatch.setattr(signal_csv, "CHUNK_ROWS", 3001)
+    fast, slow = np.arange(8500) / 250, np.arange(3400) / 100
+    ecg = pd.DataFrame({"time": fast, "ECG": heartbeat("ecg", 34, 250)})
+    ppg = pd.DataFrame({"time": slow, "PPG": heartbeat("ppg", 34, 100)})
+    table = {
+        "empty cells": lambda: ecg.merge(ppg, "outer"),
+        "a row for each": lambda: pd.concat([ecg, ppg]).sort_values("time"),
+        "a clock for each": lambda: pd.concat([ecg, ppg], axis=1),
+        "the rate changes": lambda: ecg.assign(PPG=heartbeat("ppg", 34, 250)).drop(range(5001, 8500, 2)),
+    }[form]()
+    table.to_csv(tmp_path / "b.csv", index=False)
+    assert_alike(windows(tmp_path / "b.csv"), windows(recording("a.csv", 34)), 0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("i", lambda rows: rows),
+        ("ECG Status 2", lambda rows: rows % 3),
+        ("ecg_mode", lambda rows: 0 * rows + 7),
+        ("PPG timestamp", lambda rows: rows / 125),
+    ],
+)
+def test_counters_codes_and_times_are_not_taken_for_signals(prepare, recording, name, values):
+    def edit(columns):
+        return np.stack([values(np.arange(columns.shape[1])), *columns])
+
+    path = recording("b.csv", edit=edit, header=f"{name},time,ecg_raw,ppg_raw")
+    assert_alike(windows(path), windows(recording("a.csv")), 0)
+    notes = prepare(path, kind="signal", holdout=1e-6).notes
+    assert {"Channels for ecg: ecg_raw (b)", "Channels for ppg: ppg_raw (b)"} <= set(notes)
+    assert any(note.startswith("Times: the column") and "taken to be in s, at 125 Hz" in note for note in notes)
+
+
+def test_an_inverted_pulse_is_noted_and_can_be_turned(prepare, recording):
+    def pulses(sign):
+        return lambda c: np.stack([c[0], c[1], 900 + sign * (c[2] + 0.4 * np.sin(4 * np.pi * (c[0] - 0.74) / 0.8))])
+
+    upright, light = recording("upright.csv", edit=pulses(1)), recording("light.csv", edit=pulses(-1))
+    (note,) = (note for note in prepare(light.parent, kind="signal", holdout=1e-6).notes if "polarity" in note)
+    assert note.endswith("(light)")
+    for path, polarity in ((light, {"ppg": "inverted"}), (light, {"Pleth": "auto"}), (upright, {"ppg": "auto"})):
+        assert_alike(windows(path, polarity=polarity), windows(upright), 0.01)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.floats(20, 2000), st.integers(100, 300), st.integers(4, 10_000), st.integers(50, 500))
+def test_rate_and_gap_are_found_wherever_chunks_end(rate, row, lost, chunk):
+    ticks, timing = np.delete(np.arange(600 + lost), np.s_[row : row + lost]) / rate, Timing()
+    for start in range(0, len(ticks), chunk):
+        timing.add(ticks[start : start + chunk])
+    assert timing.step == pytest.approx(1 / rate)
+    assert timing.gaps == {row: ticks[row]}
 
 
 def test_a_csv_files_encoding_is_shown_when_guessed_and_can_be_given(prepare, recording):
@@ -221,7 +336,7 @@ def test_a_damaged_csv_is_named_with_the_cause(prepare, recording, old, new, mes
     ],
 )
 def test_channels_are_found_by_their_usual_names(signal, channels, place):
-    assert find_channel(signal, channels, None) == place
+    assert next(iter(usual_channels(signal, channels)), None) == place
 
 
 def test_a_missing_extra_is_named(prepare, tmp_path, monkeypatch):

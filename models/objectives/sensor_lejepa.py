@@ -1,0 +1,99 @@
+"""LeJEPA (Balestriero and LeCun, 2025) on any groups of channels: within each group, and on all of them together.
+
+A window's other view is a nearby window. The loss of each group keeps what it alone knows. The joint loss, with
+sensors dropped and motion mixed in, learns what they agree on.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Generator, Tensor, nn
+
+from jepaflow.configs.schema import Config
+from jepaflow.models.augmentations import draw_speeds, kept_sensors, sensor_view
+from jepaflow.models.batch import Batch, SampleSource
+from jepaflow.models.channel_groups import with_channels
+from jepaflow.models.embedder import Embedder
+from jepaflow.models.encoders.sensors import Sensors, is_present
+from jepaflow.models.inputs import InputSpec
+from jepaflow.models.objectives.base import Objective, Outcome
+from jepaflow.models.objectives.lejepa import build_projector, lejepa_outcome
+from jepaflow.models.statistics.distributed import shared
+
+
+class SensorLeJepa(Objective):
+    input_kind = "signal"
+
+    def __init__(self, config: Config, spec: InputSpec) -> None:
+        super().__init__()
+        self.config, self.spec = config, spec
+        # Each group normalises its own channels.
+        untouched = with_channels(spec, spec.channels)
+        self.backbone = Embedder(untouched, Sensors(config.model, spec), config.model.pooling)
+        self.projectors = nn.ModuleList(build_projector(group.features, config.model) for group in self.sensors.groups)
+        self.joint_projector = build_projector(config.model.width, config.model)
+
+    @property
+    def sensors(self) -> Sensors:
+        assert isinstance(self.backbone.encoder, Sensors)
+        return self.backbone.encoder
+
+    def forward(self, batch: Batch, generator: Generator) -> Outcome:
+        model, sensors = self.config.model, self.sensors
+        pair = batch.x, batch.tensors.get("partner", batch.x)
+        speed = draw_speeds(len(batch), self.config.views, generator)
+        views = torch.stack([sensor_view(x, speed, self.config.views, self.spec, generator) for x in pair])
+        present = torch.stack([is_present(views[:, :, places]).all(0) for places in sensors.places.values()], -1)
+        shares = views.new_zeros(2, *present.shape, model.width)
+        features, own_losses = [], []
+        for index, (places, group) in enumerate(zip(sensors.places.values(), sensors.groups, strict=True)):
+            features.append(views.new_zeros(len(batch), group.features))
+            # Only the rows that have the group, so that the zeros of the others stay out of its BatchNorm.
+            if len(rows := present[:, index].nonzero()[:, 0]):
+                pooled = shared(lambda x, group=group: group(x)[0], views[:, rows][:, :, places].flatten(0, 1))
+                features[-1][rows] = pooled[: len(rows)].detach().float()
+                shares[:, rows, index] = sensors.to_joint[index](pooled).unflatten(0, (2, -1)).float()
+                projections = self.projectors[index](pooled).unflatten(0, (2, -1))
+                own_losses.append(lejepa_outcome(projections, pooled, model, generator).loss * len(rows))
+        joint = sensors.fuse(shares, kept_sensors(present.expand(2, -1, -1), self.config.views, generator).float())
+        projections = self.joint_projector(joint.flatten(0, 1)).unflatten(0, (2, -1))
+        outcome = lejepa_outcome(projections, torch.cat([*features, joint[0].float()], 1), model, generator)
+        own = sum(own_losses, views.new_zeros(())) / present.sum().clamp(min=1)
+        return replace(outcome, loss=(outcome.loss + own) / 2, terms={**outcome.terms, "own": own})
+
+    def training_batches(self, samples: SampleSource) -> Callable[[np.ndarray], Batch]:
+        """Each has a `partner` beside `x`: a window of the same record, up to `views.nearby` seconds away."""
+        starts, reach = getattr(samples, "start_seconds", None), self.config.views.nearby
+        if starts is None or not reach:
+            return samples.batch
+        first, last = nearby_rows(starts, samples.groups, reach)
+
+        def batch(rows: np.ndarray) -> Batch:
+            draw, own = np.random.default_rng([self.config.seed, zlib.crc32(rows.tobytes())]), samples.batch(rows)
+            partners = samples.batch(draw.integers(first[rows], last[rows]))
+            return replace(own, tensors={**own.tensors, "partner": partners.x})
+
+        return batch
+
+    def views(self, batch: Batch, generator: Generator) -> Tensor:
+        # At their own speed: another heart rate is not the same thing.
+        config = self.config.views
+        return torch.stack(
+            [sensor_view(batch.x, torch.ones(()), config, self.spec, generator) for _ in range(config.count)]
+        )
+
+    def embedders(self) -> dict[str, Embedder]:
+        alone = dict(zip(self.sensors.places, self.sensors.groups, strict=True))
+        return {"all": self.backbone} | (alone if len(alone) > 1 else {})
+
+
+def nearby_rows(starts: np.ndarray, groups: np.ndarray, seconds: float) -> tuple[np.ndarray, np.ndarray]:
+    """For each window, the range of rows within `seconds` of it. A record's windows stand together, in order."""
+    steps = np.diff(starts, prepend=starts[:1])
+    same_record = (steps > 0) & (groups == np.roll(groups, 1))
+    line = np.where(same_record, steps, 2 * seconds).cumsum()
+    reach = seconds * (1 + 1e-6)
+    return np.searchsorted(line, line - reach), np.searchsorted(line, line + reach)
