@@ -15,7 +15,7 @@ from jepaflow.configs.support.retries import heartbeats
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.cache.selections import Chosen, read_selection, write_selection
-from jepaflow.tasks.data.labels.targets import shared_labels
+from jepaflow.tasks.data.labels.targets import NO_YES, is_finding, shared_labels
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, SiteData, Target
 
@@ -75,6 +75,9 @@ def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
     own = tuple(
         filter(None, (_without_rare_classes(target, parts["labelled"], request.fewest) for target in data.targets))
     )
+    if sum(map(is_finding, data.targets)) > 1:  # a finding's name may come from a cell, as a class's does
+        present = {target.name for target in data.targets if NO_YES[1] in target.classes}
+        own = tuple(target for target in own if target.classes != NO_YES[:1] or target.name not in present)
     shared = own if request.targets is None else request.targets
     parts = {part: _relabelled(chosen, data.targets, own, shared) for part, chosen in parts.items()}
     parts["labelled"] = parts["labelled"][~np.isnan(parts["labelled"].labels).all(1)]

@@ -93,7 +93,7 @@ def merge_targets(bodies: Iterable[Sequence[Target]]) -> tuple[Target, ...]:
     """Where a site's classes are another's findings, as if no cell there listed two, they become findings too."""
     merged: dict[str, Target] = {}
     bodies = list(bodies)
-    findings = {target.name for body in bodies for target in body if _is_finding(target)}
+    findings = {target.name for body in bodies for target in body if is_finding(target)}
     for target in (target for body in bodies for target in body):
         known = merged.get(target.name, target.model_copy(update={"labelled": 0}))
         if known.kind != target.kind:
@@ -110,7 +110,7 @@ def merge_targets(bodies: Iterable[Sequence[Target]]) -> tuple[Target, ...]:
         for target in (target for target in body if _may_name_findings(target) and elsewhere & {*target.classes}):
             for name in (name for name in target.classes if not NOTHING_FOUND.fullmatch(name)):
                 known = merged.setdefault(name, Target(name=name, kind="classification", classes=NO_YES, labelled=0))
-                if _is_finding(known) and name not in {each.name for each in body}:
+                if is_finding(known) and name not in {each.name for each in body}:
                     merged[name] = known.model_copy(
                         update={"classes": NO_YES, "labelled": known.labelled + target.labelled}
                     )
@@ -118,13 +118,13 @@ def merge_targets(bodies: Iterable[Sequence[Target]]) -> tuple[Target, ...]:
     return tuple(merged.values())
 
 
-def _is_finding(target: Target) -> bool:
+def is_finding(target: Target) -> bool:
     return bool(target.classes) and {*target.classes} <= {*NO_YES}
 
 
 def _may_name_findings(target: Target) -> bool:
     """A site of release 0.1.0 takes a cell that lists several for a class."""
-    return not _is_finding(target) and not any(map(SEPARATOR.search, target.classes))
+    return not is_finding(target) and not any(map(SEPARATOR.search, target.classes))
 
 
 def shared_labels(labels: np.ndarray, own: Sequence[Target], shared: Sequence[Target]) -> np.ndarray:

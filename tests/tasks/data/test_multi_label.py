@@ -2,7 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jepaflow.tasks.data.at_site import PrepareRequest, described
 from jepaflow.tasks.data.labels.multi_label import split_findings
+from jepaflow.tasks.data.labels.targets import merge_targets
+from jepaflow.tasks.data.prepared import Target
+from jepaflow.tasks.data.samples import Samples
 
 NAMES = [f"im{index}.png" for index in range(6)]
 
@@ -70,3 +74,18 @@ def test_a_site_where_no_cell_lists_two_findings_shares_the_findings_of_the_othe
     counts = {target.name: target.labelled for target in data.targets}
     assert list(counts.items()) == [("Mass", 12), ("Nodule", 6), ("Hernia", 6), ("findings", 6)]
     assert column(labels, data.model_copy(update={"sites": data.sites[:1]}), "Mass") == "100100"
+
+
+def test_a_remote_site_does_not_name_a_rare_finding(prepare, source):
+    given = source("findings", [*["Mass", "Nodule", "Mass|Nodule"] * 3, "Mass|Jane Doe"])
+    site = described(prepare(**given), PrepareRequest(site="north", seed=0, data=given, fewest=3))
+    assert [target.name for target in site.targets] == ["Mass", "Nodule"]
+    assert {target.labelled for target in site.targets} == {10}
+
+
+def test_a_remote_site_renumbers_its_classes_as_the_findings_of_the_others(prepare, source):
+    given = source("findings", ["Mass", "Hernia", "No Finding"] * 3)
+    data, others = prepare(**given), [Target(name="Mass", kind="classification", classes=("0", "1"), labelled=9)]
+    request = PrepareRequest(site="north", seed=0, data=given, fewest=3, targets=merge_targets([others, data.targets]))
+    samples = Samples(described(data, request).site.labelled)
+    assert [sorted(samples.labels(name)) for name in ("Mass", "Hernia")] == [[0] * 6 + [1] * 3] * 2
