@@ -3,11 +3,13 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
+# pip spends minutes resolving, and on compiling with one core. uv takes a mirror from UV_DEFAULT_INDEX.
+INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode $(TORCH)
 PYTEST_FLAGS ?= -q -rfEs -n 2 --dist loadfile
 
 .PHONY: demo test test-slow test-long install lint types docs bench
 
-demo: install
+demo: $(VENV)/installed-core
 	$(BIN)/jepaflow run
 
 test: install
@@ -22,13 +24,20 @@ test-long: install
 install: $(VENV)/installed
 
 # Without a GPU, look for the CPU build first: a local wheel, then PyTorch's index. PyPI's Linux build brings 3 GB of CUDA.
-$(VENV)/installed: pyproject.toml
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	nvidia-smi >/dev/null 2>&1 \
-		|| $(BIN)/pip install -q --no-index --no-deps $(TORCH) 2>/dev/null \
-		|| $(BIN)/pip install -q --retries 1 --no-deps --index-url $(CPU_TORCH_INDEX) $(TORCH) \
+		|| $(BIN)/pip install -q --no-compile --no-index --no-deps $(TORCH) 2>/dev/null \
+		|| $(BIN)/pip install -q --no-compile --retries 1 --no-deps --index-url $(CPU_TORCH_INDEX) $(TORCH) \
 		|| echo "No CPU build of torch was found; taking PyPI's."
-	$(BIN)/pip install -q $(TORCH) -e ".[dev]"
+	$(BIN)/pip install -q uv
+
+$(VENV)/installed-core: pyproject.toml | $(BIN)/uv
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) -e ".[dev]"
 	$(BIN)/python -m compileall -q jepaflow flows tasks models configs
 	touch $@
 
