@@ -6,8 +6,10 @@ import os
 import struct
 import subprocess
 import sys
+import tarfile
 import zipfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -86,6 +88,35 @@ def tiff(shape):
     return lambda path: tifffile.imwrite(path, shape=shape, dtype=np.uint8, photometric="minisblack")
 
 
+def slide(path):
+    tifffile.imwrite(path, np.zeros((16, 16), np.uint8), tile=(16, 16), metadata=None)
+    with tifffile.TiffFile(path, mode="r+") as file:
+        for tag in ("ImageWidth", "ImageLength"):
+            file.pages[0].tags[tag].overwrite(300_000)
+
+
+def dicom(path):
+    import pydicom
+
+    dataset = pydicom.dcmread(Path(pydicom.__file__).parent / "data/test_files/CT_small.dcm")
+    dataset.NumberOfFrames = 2_000_000_000
+    dataset.save_as(path)
+
+
+def nifti(path):
+    import nibabel
+
+    header = nibabel.Nifti1Header()
+    header.set_data_shape((2_000, 2_000, 2_000))
+    path.write_bytes(header.binaryblock + bytes(4))
+
+
+def shard(path):
+    entry = tarfile.TarInfo("a.png")
+    entry.size = 1 << 32
+    sparse(entry.size + 10_240, entry.tobuf())(path)
+
+
 def wide_workbook(path):
     book = openpyxl.Workbook()
     book.active["A1"], book.active["XFD1048576"] = "id", "x"
@@ -111,6 +142,10 @@ CASES = {
     "image-vast.png": (png(100_000), "limit of 80,000,000 pixels"),
     "image-large.tif": (tiff((40_000, 40_000)), "limit of 80,000,000 pixels"),
     "image-stack.tif": (tiff((100, 5_000, 5_000)), "limit of 1,000,000,000 values"),
+    "image-slide.svs": (slide, "limit of 40,000,000,000 pixels"),
+    "image-frames.dcm": (dicom, "limit of 1,000,000,000 values"),
+    "image-volume.nii": (nifti, "limit of 320,000,000 voxels"),
+    "image-shard.tar": (shard, "limit of 1,024 MiB"),
     "image-bands.npy": (array((9, 600, 2_000, 2_000)), "512 channels"),
     "image-fortran.npy": (array((10**6, 64, 64), fortran=True), "over 2 GiB"),
     "image-large.idx": (sparse(16, struct.pack(">HBB3I", 0, 8, 3, 1, 2**31, 2**31)), "limit of 80,000,000 pixels"),
@@ -122,6 +157,7 @@ CASES = {
     "table-bytes.csv.gz": (repeated(b"a" * 10**7, 1000), "512 MiB"),
     "table-wide.csv.gz": (repeated(b"a," * 10**6, 40), "2,000 columns"),
     "table-ragged.csv": (text("a," * 1999 + "a\n" + "b\n" * 30_000), "50,000,000 cells"),
+    "table-wide.jsonl": (text(json.dumps(dict.fromkeys(map(str, range(2_001)), 1))), "2,000 columns"),
     "table-wide.xlsx": (wide_workbook, "2,000 columns"),
     "table-large.xlsx": (large_workbook, "512 MiB"),
     "config-bytes.yaml": (sparse(1 << 32), "4,000,000 bytes"),
@@ -139,7 +175,8 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def said(tmp_path_factory):
-    pytest.importorskip("wfdb")
+    for module in ("wfdb", "pydicom", "nibabel"):
+        pytest.importorskip(module)
     folder = tmp_path_factory.mktemp("limits")
     (folder / "a.dat").touch()
     for name, (write, _) in CASES.items():

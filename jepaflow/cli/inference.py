@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from jepaflow.cli.result import Result, check_destination
+from jepaflow.cli.result import Repeated, Result, check_destination
 from jepaflow.configs.support.files import replacing
 from jepaflow.configs.support.text import counted
 
@@ -108,7 +108,7 @@ def _cells(values: np.ndarray) -> list[str]:
     return ["" if math.isnan(value) else f"{value:.{digits}g}" for value in values.tolist()]
 
 
-def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal: str | None = None) -> Result:
+def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal: str | None = None, set: Repeated = ()) -> Result:
     """Embed images or recordings with a registered or a published model.
 
     Parameters
@@ -122,13 +122,19 @@ def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal:
     tokens
         Also write each patch's features, as `tokens`.
     signal
+<<<<<<< HEAD
         For recordings: one group of channels alone, such as ppg.
+=======
+        For recordings: ecg, ppg or both.
+    set
+        KEY=VALUE, for how the input is read, such as data.range=[0,4095] or data.exclude=masks.
+>>>>>>> 67ccec6 (Predict for a whole volume, series or record, and let embed and predict state a range)
     """
     check_destination(out, input)
-    from jepaflow.model import Model
+    from jepaflow.model import Model, with_input_keys
     from jepaflow.tasks.registry.versions import load_model
 
-    stored, counter = load_model(model), Counter()
+    stored, counter = with_input_keys(load_model(model), set), Counter()
     features, weights_hash = stored.embedder(signal).features, stored.card.weights_hash
     chunks = counter.follow(Model(stored, counter.on_file).chunks(input, signal=signal))
     wanted = ({key: values for key, values in chunk.items() if tokens or key != "tokens"} for chunk in chunks)
@@ -137,7 +143,7 @@ def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal:
     return Result(data, f"Wrote {counter.samples:,} embeddings of {features} features to {out}.")
 
 
-def predict(model: str, input: str, /, *, out: Path, target: str | None = None) -> Result:
+def predict(model: str, input: str, /, *, out: Path, target: str | None = None, whole: bool = False, set: Repeated = ()) -> Result:
     """Label images or recordings with a registered model.
 
     Parameters
@@ -151,10 +157,14 @@ def predict(model: str, input: str, /, *, out: Path, target: str | None = None) 
         that answer; and whether the sample is unfamiliar.
     target
         Which label to predict, where the model has several; by default the gate's, or all findings if it is one.
+    whole
+        One row for each volume, DICOM series, tiled image or record, rather than for each of its samples.
+    set
+        KEY=VALUE, for how the input is read, such as data.range=[0,4095] or data.exclude=masks.
     """
     check_destination(out, input)
     from jepaflow.configs.support.text import counted, printable
-    from jepaflow.model import Model
+    from jepaflow.model import Model, with_input_keys
     from jepaflow.models.encoders.hub import HUGGING_FACE
     from jepaflow.tasks.registry.card import published_has_no_head
     from jepaflow.tasks.registry.versions import load_model
@@ -162,9 +172,9 @@ def predict(model: str, input: str, /, *, out: Path, target: str | None = None) 
 
     if model.startswith(HUGGING_FACE):  # before it is downloaded
         raise published_has_no_head(model)
-    stored, counter = load_model(model), Counter()
+    stored, counter = with_input_keys(load_model(model), set), Counter()
     head, findings = stored.predictor(target), stored.findings(target)
-    write_csv(out, counter.follow(Model(stored, counter.on_file).predictions(input, target=target)), head.classes)
+    write_csv(out, counter.follow(Model(stored, counter.on_file).predictions(input, target=target, whole=whole)), head.classes)
     data = {
         "out": str(out),
         "samples": counter.samples,

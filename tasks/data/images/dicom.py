@@ -18,6 +18,7 @@ from jepaflow.tasks.data.images.pixels import Openable, Pictures, as_whole
 from jepaflow.tasks.data.modality import Unusable
 
 MAX_FILE_VALUES = 1_000_000_000  # a file is decoded whole
+MAX_FRAMES = 100_000
 PIXEL_TAGS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 NOT_SCANS = ("SEG", "RTDOSE")  # modalities whose pixels are drawn on a scan
 # What anonymisers put in the place of every patient's ID.
@@ -43,7 +44,8 @@ def read(path: Openable) -> Pictures:
         grey, inverted = (header.PhotometricInterpretation.startswith(word) for word in ("MONO", "MONOCHROME1"))
         palette = header.PhotometricInterpretation == "PALETTE COLOR"
         bits = header.RedPaletteColorLookupTableDescriptor[2] if palette else int(header.get("BitsStored", 32))
-        frames = [_Frame(header, index) for index in range(min(count, MAX_FILE_VALUES // (height * width) or 1))]
+        fits = count * height * width <= MAX_FILE_VALUES and count <= MAX_FRAMES
+        frames = [_Frame(header, index) for index in range(count if fits else 1)]
         patient = _patient(header)
         series = key_of(b"series ", str(header.get("SeriesInstanceUID", "")).encode())
         place = (frames[0].position, float(header.get("InstanceNumber") or 0))
@@ -51,8 +53,8 @@ def read(path: Openable) -> Pictures:
         plain = not grey or (bits <= 8 and not header.get("PixelRepresentation") and not frames[0].rescaled)
         # Without a window, an inverted image is turned over within all that its bits can hold.
         has_window = grey and (frames[0].has_window or (inverted and not plain))
-    if count * height * width > MAX_FILE_VALUES:
-        raise ValueError(f"it is past the limit of {MAX_FILE_VALUES:,} values in one DICOM file")
+    if not fits:
+        raise ValueError(f"it is past the limit of {MAX_FILE_VALUES:,} values or {MAX_FRAMES:,} frames in one DICOM file")
     frames.sort(key=lambda frame: frame.position)
     dtype = np.dtype(np.min_scalar_type(2**bits - 1) if plain else np.float32)
 

@@ -85,8 +85,8 @@ def white_of(dtype: np.dtype, low: float, high: float) -> int | None:
 
 def as_whole(pixels: np.ndarray, white: float, black: float = 0) -> np.ndarray:
     """Values beyond black and white are clipped, and NaN is black."""
-    if pixels.dtype.kind == "u" and (black, white) == (0, np.iinfo(pixels.dtype).max):
-        return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+    if pixels.dtype.kind == "u" and (black, white) == (0, 256**pixels.itemsize - 1):
+        return pixels if pixels.dtype.isnative else pixels.astype(pixels.dtype.newbyteorder("="))
     with np.errstate(over="ignore"):
         above = (pixels.astype(np.float64) - black if black else pixels).astype(np.float32)
         levels = np.fmin(np.fmax(above * (65535 / (white - black)), 0), 65535)

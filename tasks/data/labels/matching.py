@@ -162,15 +162,14 @@ class Rows(Mapping[int, Sequence[int]]):
 
     def __init__(self, places: np.ndarray, rows: np.ndarray) -> None:
         order = np.argsort(places, kind="stable")
-        self._rows, self._bounds = rows[order], np.r_[0, np.cumsum(np.bincount(places))]
-        self._places = np.flatnonzero(np.diff(self._bounds))
+        counts = np.bincount(places)
+        self._places = np.flatnonzero(counts)
+        self._rows, self._bounds = array("q", rows[order]), array("q", np.r_[0, counts.cumsum()])
 
-    def __getitem__(self, place: int) -> list[int]:
-        if not 0 <= place < len(self._bounds) - 1 or not (
-            rows := self._rows[slice(*self._bounds[place : place + 2])].tolist()
-        ):
+    def __getitem__(self, place: int) -> Sequence[int]:
+        if not 0 <= place < len(self._bounds) - 1 or self._bounds[place] == self._bounds[place + 1]:
             raise KeyError(place)
-        return rows
+        return self._rows[self._bounds[place] : self._bounds[place + 1]]
 
     def __iter__(self) -> Iterator[int]:
         return map(int, self._places)

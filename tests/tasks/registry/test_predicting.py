@@ -237,3 +237,18 @@ def test_an_altered_head_is_refused(classifier, tmp_path):
     np.savez(contents / "heads.npz", **{name: -array for name, array in np.load(contents / "heads.npz").items()})
     with pytest.raises(jepaflow.IntegrityError, match=r"heads\.npz"):
         jepaflow.load(tmp_path / "model")
+
+
+def test_a_whole_gets_its_parts_mean_logits_and_a_stated_range_reads_deeper_files(classifier, tmp_path):
+    slices = np.random.default_rng(0).integers(0, 256, (300, 8, 8), dtype=np.uint8)
+    (tmp_path / "in").mkdir()
+    for name, part in (("a", slices[:20]), ("b", slices[20:])):
+        np.save(tmp_path / f"in/{name}.npy", part * np.uint16(16))
+    predict(IMAGES, str(tmp_path / "in"), out=tmp_path / "out.csv", whole=True, set=["data.range=[0,4080]"])
+    rows, model = list(csv.DictReader((tmp_path / "out.csv").open())), jepaflow.load(IMAGES)
+    assert [row["name"] for row in rows] == ["a.npy", "b.npy"]
+    assert list(rows[0])[-2:] == ["confidence", "unfamiliar"]
+    wanted = load_model(IMAGES).head(None).outputs(model.embed(slices[20:]).mean(0)[None])["probabilities"][0]
+    np.testing.assert_allclose([float(rows[1][f"p_{name}"]) for name in model.classes()], wanted, atol=1e-3)
+    with pytest.raises(jepaflow.InputError, match="fixed by the model"):
+        jepaflow.load(IMAGES, set={"data.image_size": 4})
