@@ -7,16 +7,17 @@ from jepaflow.configs.schema import Config
 from jepaflow.tasks.faults.finding import COLLAPSED, SEVERITIES, Finding, Fix, Rule, alarms
 from jepaflow.tasks.faults.history import MIN_STEPS, History, listed
 from jepaflow.tasks.faults.rules import (
-    batchnorm,
     collapse,
     crash,
     dead_units,
     ema,
+    eval_mode,
     generalisation,
     gradients,
     learning_rate,
     loop_bugs,
     non_finite,
+    not_learning,
     schedule,
     wiring,
 )
@@ -26,11 +27,15 @@ CANNOT_TELL = "cannot_tell"
 # The more direct a rule's evidence, the earlier it stands: among findings of one severity, this is the order.
 # A key is the cause that the rule reports, or the kind of a `code_bug`.
 RULES = {
+    "zero_grad_in_accumulation": loop_bugs.ACCUMULATION,
     "missing_step": loop_bugs.STEP,
     "detached_graph": wiring.DETACHED,
     "parameters_not_in_optimizer": wiring.NOT_IN_OPTIMIZER,
     "missing_zero_grad": loop_bugs.ZERO_GRAD,
-    "batchnorm_eval_mode": batchnorm.EVAL_MODE,
+    "batchnorm_eval_mode": eval_mode.BATCHNORM,
+    "dropout_eval_mode": eval_mode.DROPOUT,
+    "clipped_before_unscale": loop_bugs.CLIPPING,
+    "softmax_before_cross_entropy": not_learning.SOFTMAX,
     "data_leakage": generalisation.LEAKAGE,
     "scheduler_misconfigured": schedule.RULE,
     "lr_too_high": learning_rate.TOO_HIGH,
@@ -42,6 +47,7 @@ RULES = {
     "dimensional_collapse": collapse.DIMENSIONAL,
     "collapse": collapse.COMPLETE,
     "lr_too_low": learning_rate.TOO_LOW,
+    "not_learning": not_learning.RULE,
     "overfitting": generalisation.OVERFITTING,
     "large_gradients": gradients.SYMPTOMS,
 }

@@ -13,7 +13,8 @@ SEVERITIES: tuple[Severity, ...] = ("critical", "warning", "info")
 Changes = dict[str, Any]
 # Symptoms that several rules explain.
 COLLAPSED = {"collapse", "dimensional_collapse"}
-NOT_LEARNING = {"vanishing_gradients", "lr_too_low", "small_gradients"}
+FLAT_LOSS = {"not_learning", "flat_loss"}
+NOT_LEARNING = {"vanishing_gradients", "lr_too_low", "small_gradients", *FLAT_LOSS}
 NON_FINITE = {"unstable_operation", "target", "non_finite", "non_finite_loss"}
 DIVERGED = COLLAPSED | NOT_LEARNING | NON_FINITE | {"dead_units", "overfitting", "large_gradients"}
 

@@ -7,12 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jepaflow.tasks.faults.trace import Break, Layer, Snapshot, Trace
+from jepaflow.tasks.faults.trace import Backward, Break, Layer, Snapshot, Trace
 
 # Under this many steps only mechanical faults can be told; a slow start looks like any other.
 MIN_STEPS = 40
 # A loss that fell by less than this share of where it began has stalled.
 STALLED = 0.1
+# No untrained model's loss is this sensitive to its outputs: a regression reaches it by explaining two thirds of the
+# targets' variance.
+FITTED = 2.5
+# Soft labels keep a fitted model's loss high. But its outputs differ by over a logit, and by more than the loss; an
+# untrained model's do so only if swapping them would help it.
+WIDE_LOGITS, MISALIGNED = 1.0, -0.2
 # Gradient norms outside these are worth a look. They depend on the model's scale, so they prove nothing.
 SMALL_GRADIENT, LARGE_GRADIENT = 1e-6, 10.0
 
@@ -46,10 +52,24 @@ class History:
     def last_loss(self) -> float:
         return median(self.losses[-max(3, min(50, len(self.losses) // 8)) :])
 
+    @cached_property
+    def fits_already(self) -> bool:
+        """The model fitted its data from the start, so its loss has no need to fall. Only `watch` measures this."""
+        first = self.backwards(0)[:5]
+        wide = median(it.difference for it in first) > max(WIDE_LOGITS, self.first_loss)
+        aligned = median(it.alignment for it in self.backwards(0)) > MISALIGNED
+        return median(it.sensitivity for it in first) > FITTED or (wide and aligned)
+
+    def backwards(self, since: float) -> list[Backward]:
+        """Those from that step on in which the outputs were seen."""
+        return [
+            it.backward for it in self.snapshots if it.step >= since and it.backward and it.backward.difference >= 0
+        ]
+
     @property
     def stalled(self) -> bool:
         """By quarters of the run, which noise moves little; and by its ends, which see a fall in the first steps."""
-        if self.length < MIN_STEPS:
+        if self.length < MIN_STEPS or self.fits_already:
             return False
         quarter = max(1, len(self.losses) // 4)
         early, late = self.losses[:quarter], self.losses[-quarter:]

@@ -103,6 +103,36 @@ class Representation(Value):
     cosine: float | None = None
 
 
+class Backward(Value):
+    """From the loss to one update. NaN stands for what could not be measured."""
+
+    shrink: float  # a gradient's norm after the backward pass, over its norm in the update
+    softmax_twice: bool = False  # the output's gradient is that of a cross-entropy on probabilities
+    sensitivity: float = math.nan  # the share of the loss that swapping two samples' outputs changes, to first order
+    alignment: float = math.nan  # of that change, the net share: up to 1 if the swap raises the loss
+    difference: float = math.nan  # between two samples' outputs
+
+
+class Tally(Value):
+    """Updates of some kind, the first of which began at `step`."""
+
+    step: int
+    count: int
+
+    @classmethod
+    def after(cls, known: "Tally | None", step: int) -> "Tally":
+        return cls(step=known.step, count=known.count + 1) if known else cls(step=step, count=1)
+
+
+class Loop(Value):
+    """What `watch` saw of a user's loop."""
+
+    other_optimizers: bool = False
+    lost_batches: Tally | None = None  # used only the last of several batches' gradients
+    dropout_off: Tally | None = None
+    idle_dropout: tuple[str, ...] = ()
+
+
 class Snapshot(Value):
     """The costly measurements, taken at some steps only. `ema_rate` is the share of its gap that the target closed."""
 
@@ -114,6 +144,7 @@ class Snapshot(Value):
     idle_norms: tuple[str, ...] = ()  # the BatchNorms among `eval_modules` that are being trained
     representation: Representation | None = None
     ema_rate: float | None = None
+    backward: Backward | None = None
 
 
 class Validation(Value):
@@ -168,6 +199,7 @@ class Trace(Value):
     overlaps: tuple[Overlap, ...] = ()
     coverage: Coverage | None = None
     crash: Crash | None = None
+    loop: Loop | None = None
 
     @property
     def steps(self) -> int:

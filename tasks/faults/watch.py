@@ -1,6 +1,5 @@
 """Two lines that let any PyTorch loop be diagnosed."""
 
-from collections import deque
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -8,62 +7,30 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook
 
 from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.faults.diagnosis import diagnose
 from jepaflow.tasks.faults.finding import Finding
-from jepaflow.tasks.faults.recording.activity import is_plain
+from jepaflow.tasks.faults.recording.loop import LoopProbe
 from jepaflow.tasks.faults.recording.recorder import Recorder
 from jepaflow.tasks.faults.recording.split import duplicates, shared_subjects
 from jepaflow.tasks.faults.trace import Trace
 
-# Forward passes in one step that are remembered: several views, or several batches of an accumulation.
-MAX_PASSES = 8
-
-
-class LastPass:
-    """The first layer to run is hooked as well as the model, which a loop may call by keyword or in parts."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._known = {id(module) for module in model.modules()}
-        self._inputs: deque[Tensor] = deque(maxlen=MAX_PASSES)
-        self._output: Tensor | None = None
-        self._started = False
-        self._hook = register_module_forward_hook(self._ran)
-
-    def _ran(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_compiling() or (self._started and module is not self._model):
-            return
-        if id(module) in self._known and torch.is_grad_enabled():
-            self._started = True
-            if inputs and is_plain(inputs[0]):
-                self._inputs.append(inputs[0].detach())
-            if module is self._model:
-                self._output = output.detach() if is_plain(output) else None
-
-    def take(self) -> tuple[list[Tensor], Tensor | None]:
-        taken = list(self._inputs), self._output
-        self._inputs.clear()
-        self._output, self._started = None, False
-        return taken
-
-    def close(self) -> None:
-        self._hook.remove()
-        self.take()
+# Where a wrapper keeps the optimizer that takes the steps: Accelerate's, Lightning's and Lookahead's, and SAM's.
+WRAPPED = ("optimizer", "base_optimizer")
 
 
 class Watch:
     """Records from the moment it is made until its `with` block ends. What it recorded stays readable after that."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, ema: nn.Module | None = None) -> None:
+        optimizer = _unwrapped(optimizer)
         if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
             given = f"{type(model).__name__} and {type(optimizer).__name__}"
             raise InputError(f"watch: takes a torch.nn.Module and then its torch.optim.Optimizer, not {given}.")
         followers = [] if ema is None else list(ema.parameters())
-        self._recorder = Recorder(model, optimizer, followers=followers, may_be_compiled=True)
-        self._last_pass = LastPass(model)
+        self._loop = LoopProbe(model, optimizer)
+        self._recorder = Recorder(model, optimizer, followers=followers, loop=self._loop)
         self._open = True
         self._recorder.begin()
 
@@ -74,7 +41,6 @@ class Watch:
         if isinstance(error, Exception):
             self._recorder.crashed(error)
         self._recorder.close()
-        self._last_pass.close()
         self._open = False
 
     def step(
@@ -88,7 +54,7 @@ class Watch:
         """Call once for each batch. A JEPA also gives its `features` [B, ...], to have collapse looked for."""
         if not self._open:
             raise InputError("watch.step: the `with` block has ended. Call it inside the block.")
-        inputs, output = self._last_pass.take()
+        inputs, output = self._loop.take()
         self._recorder.end(_number(loss, "watch.step: loss"), inputs, output, features, prediction, target)
         self._recorder.begin()
 
@@ -130,6 +96,13 @@ class Watch:
 def watch(model: nn.Module, optimizer: torch.optim.Optimizer, *, ema: nn.Module | None = None) -> Watch:
     """Use as `with watch(model, optimizer) as w:`, with `w.step(loss)` for each batch. `ema` is a target network."""
     return Watch(model, optimizer, ema)
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    for name in WRAPPED:
+        if isinstance(inner := getattr(optimizer, name, None), torch.optim.Optimizer) and inner is not optimizer:
+            return _unwrapped(inner)
+    return optimizer
 
 
 def _number(value: Any, name: str) -> float:

@@ -10,65 +10,71 @@ from torch.utils.hooks import RemovableHandle
 
 # A live unit that fires on one sample in five is silent on 16 of them less than 3 times in 100.
 MIN_SAMPLES = 16
-MAX_SAMPLES = 32
+MAX_SAMPLES, FEW_SAMPLES = 32, 2
 # Most of a narrower layer can be silent by the luck of its first weights, so it counts only when all of it is.
 MIN_UNITS = 16
 # Rounding error, after a normalisation has magnified it.
 SAME_OUTPUT = 1e-3
 CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _NormBase, nn.GroupNorm)
 CHANNELS_LAST = (nn.Linear, nn.LayerNorm)
+RECTIFIERS = (nn.ReLU, nn.ReLU6)
+WATCHED = CHANNELS_FIRST + CHANNELS_LAST + RECTIFIERS
 
 
 class Activity:
     """Listens through torch's global hook, so that the model can be copied and pickled while it is watched.
 
-    A `steady` hook stays in place between snapshots, since torch.compile compiles anew whenever the hooks change.
+    Without `own_hook`, the caller has such a hook, and passes each module's run on to `ran`.
     """
 
-    def __init__(self, modules: list[nn.Module], steady: bool) -> None:
+    def __init__(self, modules: list[nn.Module], own_hook: bool) -> None:
         self._known = {id(module) for module in modules}
-        self._steady, self._listening = steady, False
+        self._own_hook = own_hook
         self._hook: RemovableHandle | None = None
         self._order: dict[nn.Module, int] = {}
-        self._peaks: dict[nn.Module, tuple[Tensor, int]] = {}
+        self._peaks: dict[nn.Module, tuple[Tensor | None, int]] = {}
         self._rectified: set[nn.Module] = set()
         self._latest: tuple[nn.Module, Tensor] | None = None
 
     def listen(self) -> None:
-        self._order, self._listening = {}, True
-        self._hook = self._hook or register_module_forward_hook(self._ran)
+        self._order = {}
+        if self._own_hook:
+            self._hook = self._hook or register_module_forward_hook(self.ran)
 
     def stop(self) -> None:
-        self._listening, self._latest = False, None
-        if not self._steady:
-            self.close()
-
-    def close(self) -> None:
         if self._hook:
             self._hook.remove()
         self._hook = self._latest = None
 
-    def _ran(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_compiling() or not self._listening or id(module) not in self._known:
+    def ran(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if torch.compiler.is_compiling() or id(module) not in self._known:
             return
         learning = torch.is_grad_enabled()
         if learning or module.training:
             self._order.setdefault(module, len(self._order))
-        if not learning or not is_plain(output):
+        if not learning or not isinstance(module, WATCHED) or not is_plain(output):
             return
-        if isinstance(module, nn.ReLU | nn.ReLU6):
+        if isinstance(module, RECTIFIERS):
             if self._latest and inputs and inputs[0] is self._latest[1]:
                 self._rectified.add(self._latest[0])
-        elif isinstance(module, CHANNELS_FIRST + CHANNELS_LAST) and output.ndim > 1 and output.numel():
+        elif output.ndim > 1 and output.numel():
             self._latest = module, output
-            units = output.detach()[:MAX_SAMPLES]
-            if _no_signal(units):
-                return
-            units = units.movedim(1, -1) if isinstance(module, CHANNELS_FIRST) else units
-            peak, samples = units.flatten(0, -2).amax(0), len(units)
-            if module in self._peaks and self._peaks[module][0].shape == peak.shape:
-                peak, samples = peak.maximum(self._peaks[module][0]), samples + self._peaks[module][1]
-            self._peaks[module] = peak, samples
+            self._note_peaks(module, output.detach())
+
+    def _note_peaks(self, module: nn.Module, output: Tensor) -> None:
+        """A layer's peaks are None once all its units have fired, which a few samples usually show."""
+        known, seen = self._peaks.get(module, (None, 0))
+        samples, channels = seen + min(len(output), MAX_SAMPLES), 1 if isinstance(module, CHANNELS_FIRST) else -1
+        others = [axis for axis in range(output.ndim) if axis != channels % output.ndim]
+        few = FEW_SAMPLES if output.ndim > 2 else MAX_SAMPLES
+        if (seen and known is None) or float((peak := output[:few].amax(others)).min()) > 0:
+            self._peaks[module] = None, samples
+        elif not _no_signal(units := output[:MAX_SAMPLES]):
+            peak = peak if len(units) <= few else units.movedim(channels, -1).flatten(0, -2).amax(0)
+            self._peaks[module] = (
+                peak.maximum(known) if known is not None and known.shape == peak.shape else peak,
+                samples,
+            )
 
     def order(self, module: nn.Module) -> int | None:
         return self._order.get(module)
@@ -83,6 +89,9 @@ class Activity:
             if samples < MIN_SAMPLES:
                 continue
             del self._peaks[module]
+            if peak is None:
+                shares[module] = 0.0
+                continue
             silent = peak <= 0
             if module not in self._rectified and silent.any():
                 weight = module._parameters.get("weight")

@@ -16,19 +16,26 @@ SAMPLED_WEIGHTS = 8192
 
 
 def _real(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
+    """Like all that reads tensors here, it is called under `no_grad`."""
+    if tensor.dtype is torch.float32 and not tensor.is_sparse:
+        return tensor
     tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor.float()
 
 
 def _rows(parameter: Tensor) -> Tensor:
     stride = parameter.numel() // SAMPLED_WEIGHTS
-    return _real(parameter.detach()[::stride] if stride > 1 else parameter)
+    return _real(parameter[::stride] if stride > 1 else parameter)
 
 
 def _floats(scalars: list[Tensor]) -> list[float]:
     """One transfer from the device, not one for each number."""
-    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist() if scalars else []
+    return torch.stack(_beside(scalars, scalars[:1] * len(scalars))).tolist() if scalars else []
+
+
+def _beside(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+    """On the others' devices. Comparing is several times cheaper than a `to` that does nothing."""
+    return [it if it.device == other.device else it.to(other.device) for it, other in zip(tensors, others, strict=True)]
 
 
 def _norms(tensors: list[Tensor]) -> list[float]:
@@ -38,6 +45,7 @@ def _norms(tensors: list[Tensor]) -> list[float]:
 class LayerProbe:
     """Made before a step; `read_gradients` follows the backward pass, and `layers` the update."""
 
+    @torch.no_grad()
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self._parameters: dict[str, Tensor] = {}
         self._owners: dict[str, nn.Module] = {}
@@ -53,15 +61,17 @@ class LayerProbe:
         self._dead: dict[nn.Module, float] = {}
         self.has_gradients = False
 
+    @torch.no_grad()
     def read_gradients(self, activity: Activity) -> None:
         gradients = {name: _real(p.grad) for name, p in self._parameters.items() if p.grad is not None}
         self._grad_norms = dict(zip(gradients, _norms(list(gradients.values())), strict=True))
         self._dead = activity.dead_shares()
         self.has_gradients = True
 
+    @torch.no_grad()
     def layers(self, activity: Activity, optimised: Collection[int], updates: int) -> dict[str, Layer]:
         after = [_rows(parameter) for parameter in self._parameters.values()]
-        moves = _norms([now - then.to(now.device) for now, then in zip(after, self._before, strict=True)])
+        moves = _norms(list(torch._foreach_sub(after, _beside(self._before, after)))) if after else []
         weights = [_in_memory_order(_real(parameter)) for parameter in self._parameters.values()]
         summaries = _floats([value for weight in weights for value in (weight.sum(), *weight.aminmax())])
         measured = zip(self._parameters.items(), weights, _norms(weights), moves, _norms(self._before), strict=True)

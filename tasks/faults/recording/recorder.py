@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from jepaflow.tasks.faults import trace as limits
 from jepaflow.tasks.faults.recording.activity import Activity
 from jepaflow.tasks.faults.recording.layers import GradientFlow, LayerProbe
+from jepaflow.tasks.faults.recording.loop import LoopProbe
 from jepaflow.tasks.faults.recording.representation import EmaProbe, describe
 from jepaflow.tasks.faults.trace import Break, Crash, Overlap, Point, Snapshot, Trace, Validation, thin
 
@@ -68,16 +69,16 @@ class Recorder:
         optimizer: torch.optim.Optimizer,
         first_step: int = 0,
         followers: Sequence[Tensor] = (),
-        may_be_compiled: bool = False,
+        loop: LoopProbe | None = None,
     ) -> None:
         self.step = first_step
         self.lr = _rate(optimizer)
         self.overlaps: list[Overlap] = []
-        self._optimizer, self._followers = optimizer, followers
+        self._optimizer, self._followers, self._loop = optimizer, followers, loop
         self._modules = dict(model.named_modules())
         self._norms = {name: module for name, module in self._modules.items() if isinstance(module, _BatchNorm)}
         self._flow = GradientFlow([p for p in self._held() if p.requires_grad and not is_lazy(p)])
-        self._activity = Activity(list(self._modules.values()), steady=may_be_compiled)
+        self._activity = Activity(list(self._modules.values()), own_hook=loop is None)
         self._schedule = SnapshotSchedule()
         self._hook = optimizer.register_step_post_hook(self._stepped)
         self._probe: LayerProbe | None = None
@@ -99,6 +100,8 @@ class Recorder:
             self._probe, self._waited = LayerProbe(self._modules), 0
             self._ema = EmaProbe(self._followers, self._held()) if self._followers else None
             self._activity.listen()
+            if self._loop:
+                self._loop.listen(self._activity)
 
     def read_gradients(self) -> None:
         """The optimizer's step does this by itself; call it earlier to see the gradients before they are clipped."""
@@ -111,6 +114,8 @@ class Recorder:
         self.lr = _rate(self._optimizer)
         self._idle_norms = self._trained_norms_in_eval_mode()
         self._flow.stepped()
+        if self._loop:
+            self._loop.stepped(self.step)
         self.read_gradients()
 
     def _trained_norms_in_eval_mode(self) -> tuple[str, ...]:
@@ -173,6 +178,7 @@ class Recorder:
             idle_norms=self._idle_norms,
             representation=None if features is None else describe(features, prediction, target),
             ema_rate=self._ema.rate() if self._ema and updates else None,
+            backward=self._loop.backward(self._points[-1].loss if updates else math.nan) if self._loop else None,
         )
         self._snapshots = list(thin([*self._snapshots, snapshot], limits.MAX_SNAPSHOTS))
         self._probe = self._ema = None
@@ -189,7 +195,9 @@ class Recorder:
     def close(self) -> None:
         self._hook.remove()
         self._flow.close()
-        self._activity.close()
+        if self._loop:
+            self._loop.close()
+        self._activity.stop()
         self._probe = self._ema = None
 
     def trace(self, planned_steps: int | None) -> Trace:
@@ -205,6 +213,7 @@ class Recorder:
             breaks=self._breaks,
             overlaps=limits.worst_overlaps(self.overlaps),
             crash=self._crash,
+            loop=self._loop.summary() if self._loop else None,
         )
 
 

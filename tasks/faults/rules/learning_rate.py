@@ -7,7 +7,7 @@ import numpy as np
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.training import TrainConfig
-from jepaflow.tasks.faults.finding import DIVERGED, Changes, Finding, Fix, Rule
+from jepaflow.tasks.faults.finding import DIVERGED, FLAT_LOSS, Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall, learning_matrices, median, update_ratio
 from jepaflow.tasks.faults.rules.dead_units import MOSTLY_DEAD, worst_layer
 from jepaflow.tasks.faults.trace import Snapshot
@@ -185,4 +185,4 @@ def _remedy(finding: Finding, history: History, config: Config) -> Changes:
 TOO_HIGH = Rule(
     lr_too_high, {"lr_too_high": DIVERGED}, _remedy, through_updates=True, as_symptom={"lr_too_high": "divergence"}
 )
-TOO_LOW = Rule(lr_too_low, remedy=_remedy, as_symptom={"lr_too_low": "stalled_loss"})
+TOO_LOW = Rule(lr_too_low, {"lr_too_low": FLAT_LOSS}, _remedy, as_symptom={"lr_too_low": "stalled_loss"})

@@ -6,7 +6,7 @@ import numpy as np
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.training import TrainConfig
-from jepaflow.tasks.faults.finding import DIVERGED, Changes, Finding, Fix, Rule
+from jepaflow.tasks.faults.finding import DIVERGED, FLAT_LOSS, Changes, Finding, Fix, Rule
 from jepaflow.tasks.faults.history import MIN_STEPS, STALLED, History, fall
 from jepaflow.tasks.faults.rules.learning_rate import never_moved, sudden_drop, warming_up
 
@@ -99,5 +99,5 @@ def _remedy(finding: Finding, history: History, config: Config) -> Changes:
     return {"train.warmup": TrainConfig().warmup} if finding.kind == "never_warms_up" else {}
 
 
-_EXPLAINS = {"scheduler_misconfigured": {"lr_too_low"}, "grows": DIVERGED | {"lr_too_high"}}
+_EXPLAINS = {"scheduler_misconfigured": {"lr_too_low", *FLAT_LOSS}, "grows": DIVERGED | {"lr_too_high"}}
 RULE = Rule(scheduler_misconfigured, _EXPLAINS, _remedy)

@@ -63,6 +63,12 @@ def test_a_submission_meets_algoperf_s_types_and_passes_whatever_batch_size_it_a
     assert "batches of 8" in cell.notes[0]
 
 
+@pytest.mark.parametrize("optimizer", ["muon", "schedule_free_adamw"])
+@pytest.mark.slow
+def test_the_built_in_optimizers_that_look_at_layers_pass_on_each(optimizer):
+    assert [cell_of(optimizer, name).reason for name in SMALL_WORKLOADS] == [""] * len(SMALL_WORKLOADS)
+
+
 def test_an_optimizer_that_assumes_two_dimensions_fails_only_where_there_are_kernels(submission):
     step = '    optimizer_state["optimizer"].step()\n'
     path = submission({step: f"    [p.grad.t() for p in model.parameters()]\n{step}"})
