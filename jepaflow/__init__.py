@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from jepaflow.running import fit, run
     from jepaflow.serving.server import serve
     from jepaflow.tasks.faults.watch import watch
+    from jepaflow.tasks.labelling.suggestions import suggest
 
-__all__ = ["InputError", "IntegrityError", "fit", "load", "run", "serve", "watch"]
+__all__ = ["InputError", "IntegrityError", "fit", "load", "run", "serve", "suggest", "watch"]
 
 _HOMES = {
     "fit": "jepaflow.running",
     "load": "jepaflow.model",
     "run": "jepaflow.running",
     "serve": "jepaflow.serving.server",
+    "suggest": "jepaflow.tasks.labelling.suggestions",
     "watch": "jepaflow.tasks.faults.watch",
 }
 

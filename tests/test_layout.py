@@ -8,7 +8,18 @@ ROOT = Path(__file__).parents[1]
 TOP = ["jepaflow", "flows", "tasks", "models", "configs"]
 # From the top: each imports only those after it.
 STAGES = [
-    *("experiments", "cleanup", "report", "registry", "tracking", "remote", "audit", "verification", "evaluation"),
+    *(
+        "experiments",
+        "cleanup",
+        "report",
+        "labelling",
+        "registry",
+        "tracking",
+        "remote",
+        "audit",
+        "verification",
+        "evaluation",
+    ),
     *("federation", "training", "faults", "run", "sharding", "data"),
 ]
 SOURCES = [path.relative_to(ROOT) for folder in TOP for path in (ROOT / folder).rglob("*.py")]

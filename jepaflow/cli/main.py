@@ -24,6 +24,7 @@ COMMANDS = {
     "config": ("jepaflow.cli.run:config", "Check a config, and print it in full."),
     "embed": ("jepaflow.cli.inference:embed", "Embed images or recordings with a registered model."),
     "predict": ("jepaflow.cli.inference:predict", "Label images or recordings with a registered model."),
+    "suggest": ("jepaflow.cli.suggest:suggest", "Choose which samples to label next."),
     "serve": ("jepaflow.cli.serve:serve", "Label uploaded files over HTTP, with a page to drop them on."),
     "export": ("jepaflow.cli.export:export", "Write a registered model as ONNX or safetensors."),
     "evaluate": ("jepaflow.cli.evaluate:evaluate", "Measure a registered model on some data."),

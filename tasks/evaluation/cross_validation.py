@@ -13,6 +13,7 @@ from jepaflow.configs.federation import at_least
 from jepaflow.models.statistics.moments import Moments
 from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.evaluation.estimate import MIN_RANDOM_IN_CLASS, Estimate, from_random_labels
 from jepaflow.tasks.evaluation.head import Head, HeadFitter, HeadSums
 from jepaflow.tasks.evaluation.head_sums import (
     FOLDS,
@@ -20,6 +21,7 @@ from jepaflow.tasks.evaluation.head_sums import (
     HELD_OUT,
     OLD_SHARPNESS,
     OUTPUTS,
+    RANDOM,
     SELF_TRAINED,
     SHARPNESS,
     Features,
@@ -53,6 +55,7 @@ class Validated:
 
     `by_class` has each class's recall (for a number, the error), and `class_means` scores the nearest class mean by
     `metric`. `labels` counts, by class, what `head` was fitted on. `alternatives` are the other feature sets' scores.
+    Where `suggest` chose some labels, `random` has the `scores` of the others.
     """
 
     target: Target
@@ -65,6 +68,14 @@ class Validated:
     fold_heads: Mapping[int, Head] = field(default_factory=dict)
     alternatives: Mapping[str, float] = field(default_factory=dict)
     self_trained: bool = False
+    random: ClassScores | None = None
+
+    @property
+    def estimate(self) -> Estimate:
+        """What is reported. Comparisons are paired, and use all of `scores`."""
+        if self.random is None:
+            return Estimate.of(self.scores)
+        return from_random_labels(self.scores, self.random, separable=self.metric != "auroc")
 
     @property
     def protocol(self) -> str:
@@ -191,6 +202,8 @@ def cross_validate(
             whole[part], heads[part] = refined.pop(NO_FOLD), refined
     if not heads:
         return {}
+    for part in (part for part in whole if any(f"{part.place}/chosen" in reply for reply in replies)):
+        heads[part._replace(use=RANDOM)] = heads[part]
     by_class, scores, sharpness = _scored(sites, targets, heads, counts)
 
     served: list[str] = []  # a model serves one embedding, which the first target chooses
@@ -210,7 +223,8 @@ def cross_validate(
         chosen = {fold: winner if baseline else best(f"{WITHOUT}{fold}") for fold in heads[winner]}
 
         def in_folds(table: Mapping[Part, ClassScores], use: str) -> ClassScores:
-            parts = {fold: table[(best(use) if baseline else part)._replace(use=use)] for fold, part in chosen.items()}
+            own = best(use) if baseline and use == CLASS_MEANS else None
+            parts = {fold: table[(own or part)._replace(use=use)] for fold, part in chosen.items()}
             return ClassScores.joined([each[each.folds == fold] for fold, each in parts.items()])
 
         return Validated(
@@ -223,6 +237,7 @@ def cross_validate(
             class_means=in_folds(scores, CLASS_MEANS) if winner._replace(use=CLASS_MEANS) in scores else None,
             fold_heads={fold: heads[part][fold] for fold, part in chosen.items()},
             alternatives={part.features: scores[part].mean for part in sets if part != winner},
+            random=in_folds(scores, RANDOM) if winner._replace(use=RANDOM) in scores else None,
             self_trained=winner.features != winner.feature_set,
         )
 
@@ -296,14 +311,20 @@ def _scored(
     asked = {str(part): with_known(part) for part in heads}
     replies = list(sites.scores(add_prefixes(**asked)))
     by_class = {part: merged(replies, part) for part in heads}
+
+    def class_losses(part: Part) -> tuple[np.ndarray, np.ndarray]:
+        sizes = np.bincount(by_class[part].classes, by_class[part].counts, len(targets[part.place].classes))
+        return sizes, _total(replies, part, "brier") / np.maximum(sizes, 1)
+
     sharpness = {part: 1.0 for part in heads if part.use == HEAD}
     for part in (part for part in sharpness if targets[part.place].classes):
-        sizes = np.bincount(by_class[part].classes, by_class[part].counts, len(targets[part.place].classes))
+        losses = class_losses(part)[1]
+        if (random := part._replace(use=RANDOM)) in heads:  # chosen samples are easier or harder than new ones will be
+            random_sizes, random_losses = class_losses(random)
+            losses = np.where(random_sizes >= MIN_RANDOM_IN_CLASS, random_losses, losses)
         # A class that some fold's head did not know is wrong there at any sharpness.
         usable = np.count_nonzero(counts[part.place], axis=0) > 1
-        sharpness[part] = float(
-            SHARPNESS[(_total(replies, part, "brier") / np.maximum(sizes, 1))[:, usable].sum(1).argmin()]
-        )
+        sharpness[part] = float(SHARPNESS[losses[:, usable].sum(1).argmin()])
 
     binary = {part: _total(replies, part, "histograms") for part in heads if len(targets[part.place].classes) == 2}
     placed = {str(part): asked[str(part)] | {"placements": _placements(each)} for part, each in binary.items()}

@@ -7,6 +7,7 @@ from jepaflow.configs.section import Value
 from jepaflow.configs.support.text import listed
 from jepaflow.tasks.data.labels.targets import is_yes_no
 from jepaflow.tasks.evaluation.cross_validation import Validated
+from jepaflow.tasks.evaluation.estimate import MIN_RANDOM_IN_CLASS
 from jepaflow.tasks.evaluation.scores import Gain, measurable
 from jepaflow.tasks.faults.finding import Finding, Fix
 
@@ -26,6 +27,7 @@ MAX_EXCUSED_LOSS = 0.05
 class HeadScore(Value):
     """The head that is served, scored on `n` labels that it was not fitted on. It was fitted on `labels`.
 
+    Where `suggest` chose some of them, `random` counts the others, on which the interval rests.
     `by_class` is each class's recall. `features` names the feature set that was chosen, and `alternatives` scores the
     others. A yes/no label has a `threshold` for its probability among several findings: its share of the labels.
     """
@@ -40,6 +42,7 @@ class HeadScore(Value):
     protocol: str
     features: str
     alternatives: dict[str, float]
+    random: int | None = None
     threshold: float | None = None
     self_trained: bool = False
 
@@ -48,14 +51,15 @@ class HeadScore(Value):
         return cls(
             target=head.target.name,
             metric=head.metric,
-            value=head.scores.mean,
-            interval=head.scores.interval(),
+            value=head.estimate.value,
+            interval=head.estimate.interval,
             by_class={name: recall for name, (recall, _) in head.recalls().items()},
-            n=head.scores.samples,
+            n=head.estimate.samples,
             labels=int(head.labels.sum()),
             protocol=head.protocol,
             features=head.head.features,
             alternatives=dict(head.alternatives),
+            random=head.random.samples if head.random else None,
             threshold=head.labels[1] / head.labels.sum() if is_yes_no(head.target.classes) else None,
             self_trained=head.self_trained,
         )
@@ -70,7 +74,7 @@ class BaselineScore(Value):
 
     @classmethod
     def of(cls, name: str, head: Validated) -> "BaselineScore":
-        return cls(name=name, value=head.scores.mean, interval=head.scores.interval())
+        return cls(name=name, value=head.estimate.value, interval=head.estimate.interval)
 
 
 def learning_gain(ours: Validated, untrained: Validated, *, declared: bool = False) -> Gain | None:
@@ -126,6 +130,8 @@ def head_findings(
             )
     for head in heads:
         yield from _class_findings(head)
+    if heads[0].random:
+        yield _on_chosen_labels(heads[0], heads[0].random.samples)
     if not labels_decide:
         yield Finding(
             cause="labels_inconclusive",
@@ -142,6 +148,23 @@ def head_findings(
             "So heads were scored on the hold-out only, by plain accuracy or error, and with no recall by class.",
             fix=Fix(text="Upgrade jepaflow at every site, or add labels."),
         )
+
+
+def _on_chosen_labels(head: Validated, random: int) -> Finding:
+    if mixed_in := head.estimate.chosen:
+        rests = f"They are too few, so the score also counts {mixed_in:,} chosen ones, and its interval is widened to "
+        rests += "what the random ones allow"
+    else:
+        rests = "The score and its interval rest on those alone"
+    return Finding(
+        cause="chosen_labels",
+        kind=head.target.name,
+        severity="info",
+        evidence=f"Samples that `suggest` chose are easier or harder than most. {random:,} of the "
+        f"{head.scores.samples:,} labels could be scored as drawn at random. {rests}. Recalls, probes and comparisons "
+        "count every label.",
+        fix=Fix(text=f"The interval narrows once every class has {MIN_RANDOM_IN_CLASS} random labels or more."),
+    )
 
 
 def _class_findings(head: Validated) -> Iterator[Finding]:

@@ -32,6 +32,8 @@ CALIBRATED = "calibrated"
 # As a `Part.use`: the heads that would be served, and heads whose outputs' moments are wanted in place of scores.
 HEAD = "head"
 OUTPUTS = "outputs"
+# The heads that would be served again, to be scored only on the labels that were not chosen.
+RANDOM = "random"
 # After the name of a feature set: its head was fitted to the unlabelled samples too.
 SELF_TRAINED = ", self-trained"
 # One of these factors turns a head's scores into logits with the least Brier score. By log loss, a single wrong
@@ -92,6 +94,7 @@ class Labelled:
     """The labelled samples of a site, or of all the sites that the coordinator can read.
 
     `labels` and `fitted` have a row for each target. No head is fitted on a label that is not `fitted`.
+    `chosen` marks the samples that `suggest` did not draw at random.
     """
 
     targets: Sequence[Target]
@@ -101,6 +104,7 @@ class Labelled:
     fitted: np.ndarray
     fewest: int = 1
     site: str = ""
+    chosen: np.ndarray | None = None
 
     @functools.cached_property
     def folds(self) -> np.ndarray:
@@ -124,12 +128,14 @@ class Labelled:
         return folds
 
     def counts(self) -> Tensors:
-        """For each target, the labels that heads are fitted on, as [folds, classes]."""
+        """For each target, the labels that heads are fitted on, as [folds, classes]; and whether any was chosen."""
         found = {}
         for place, target in enumerate(self.targets):
             rows, counts = self._fitted(place), np.zeros((FOLDS + 1, len(target.classes) or 1), np.int64)
             np.add.at(counts, (self.folds[rows], self._classes(place)[rows]), 1)
             found[str(place)] = torch.from_numpy(counts)
+            if self.chosen is not None and self.chosen[np.isfinite(self.labels[place])].any():
+                found[f"{place}/chosen"] = torch.tensor(True)
         return found
 
     def sums(self, features: Features, class_weights: Tensors) -> Iterator[FoldSums]:
@@ -173,6 +179,8 @@ class Labelled:
             known = np.zeros((FOLDS + 1, classes), bool)
             known[given["folds"]] = given["known"]
             asked &= known[self.folds[rows], self._classes(part.place)[rows]]
+        if part.use == RANDOM:
+            asked &= self._random(part.place)
         rows, keys = rows[asked], keys[asked]
         folds, places = self.folds[rows], self._classes(part.place)[rows]
         outputs = np.empty((len(rows), classes or 1), np.float32)
@@ -186,7 +194,7 @@ class Labelled:
                 each = given["placements"][places, bins]
             else:
                 found["histograms"] = np.stack([self._histogram(bins[places == place]) for place in (0, 1)])
-        if classes and part.use == HEAD:
+        if classes and part.use in (HEAD, RANDOM):
             tried = ((factor * torch.from_numpy(outputs)).softmax(1).numpy() for factor in SHARPNESS)
             losses = (np.square(each).sum(1) - 2 * each[np.arange(len(rows)), places] + 1 for each in tried)
             found["brier"] = np.stack([np.bincount(places, loss, classes) for loss in losses]).astype(float)
@@ -217,6 +225,15 @@ class Labelled:
                 firsts[cells == cell] = members[np.searchsorted(buckets, buckets)][member]
         keys = [key_of(f"{self.site} {first}".encode()) for first in firsts[firsts >= 0]]
         return rows[firsts >= 0], np.array(keys, np.int64)
+
+    def _random(self, place: int) -> np.ndarray:
+        """Which of the scored rows were not chosen. No cell is split into parts that are too small to be sent."""
+        rows, keys = self._cells[place]
+        chosen = np.zeros(len(rows), bool) if self.chosen is None else self.chosen[rows]
+        cells = np.stack([self.folds[rows], keys, self._classes(place)[rows]])
+        cell = np.unique(cells, axis=1, return_inverse=True)[1].ravel()
+        others, own = (np.bincount(cell, side)[cell] for side in (chosen, ~chosen))
+        return ~chosen & ((others == 0) | (np.minimum(others, own) >= self.fewest))
 
     def _histogram(self, bins: np.ndarray) -> np.ndarray:
         """Neighbouring bins are joined until they hold a whole cell, which is then put in the middle one of them."""
@@ -262,7 +279,7 @@ def _labelled(request: EvaluationRequest) -> tuple[Pool, Labelled]:
     pool, held_out = pool.take(rows), held_out[rows]
     labels, groups = pool.labels(request.targets), pool.column(lambda samples: samples.groups)
     fitted = np.broadcast_to(~held_out, labels.shape)
-    return pool, Labelled(request.targets, labels, groups, held_out, fitted, site.fewest, site.name)
+    return pool, Labelled(request.targets, labels, groups, held_out, fitted, site.fewest, site.name, pool.chosen())
 
 
 # A model's jobs follow one another, so a worker keeps the last embeddings that it made.

@@ -9,6 +9,7 @@ import torch
 
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
+from jepaflow.tasks.data.labels.suggested import Reason
 from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.data.samples import Samples
 
@@ -45,6 +46,10 @@ class Pool:
     def labels(self, targets: Sequence[Target]) -> np.ndarray:
         """[targets, N], NaN where a label is missing."""
         return np.array([self.column(methodcaller("labels", target.name)) for target in targets])
+
+    def chosen(self) -> np.ndarray:
+        """Which samples `suggest` picked, other than at random."""
+        return self.column(lambda samples: samples.reasons) > Reason.RANDOM
 
     def names(self) -> list[str]:
         return [self.parts[owner].names(np.array([row]))[0] for owner, row in zip(self.owners, self.rows, strict=True)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from threading import Event
 
 import numpy as np
@@ -156,14 +156,15 @@ def labelled_pool(data: PreparedData, config: VerificationConfig) -> tuple[Pool,
     ]
     if config.target and not protocols[0]:
         raise _cannot_be_probed(config.target)
-    return pool, [found for found in protocols if found]
+    return pool, [replace(found, chosen=pool.chosen()) for found in protocols if found]
 
 
 def as_labelled(protocols: Sequence[Protocol], held_out: np.ndarray) -> Labelled:
     """A hold-out with enough labels to score a head is kept out of every fit."""
     fitted = np.array([~held_out | (protocol.name != "held out") for protocol in protocols])
     labels = np.array([protocol.labels for protocol in protocols])
-    return Labelled([protocol.target for protocol in protocols], labels, protocols[0].groups, held_out, fitted)
+    targets, first = [protocol.target for protocol in protocols], protocols[0]
+    return Labelled(targets, labels, first.groups, held_out, fitted, chosen=first.chosen)
 
 
 def validate_heads(

@@ -52,6 +52,7 @@ class Protocol:
     groups: np.ndarray
     splits: tuple[Split, ...]
     labels_per_class: int
+    chosen: np.ndarray | None = None
 
     @property
     def classify(self) -> bool:

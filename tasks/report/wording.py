@@ -28,12 +28,13 @@ def head_rows(heads: Sequence[Mapping[str, Any]], baselines: Sequence[Mapping[st
     for head in heads:
         metric, others = head["metric"], head["alternatives"]
         chosen = head["features"] + (", self-trained" if head["self_trained"] else "")
+        drawn = "" if head.get("random") is None else f", {head['random']:,} drawn at random"
         entries = [{**head, "name": f"this model ({chosen})" if others else "this model"}]
         entries += [{"name": f"not chosen: {name}", "value": value, "interval": ()} for name, value in others.items()]
         for entry in [*entries, *(baselines if head is heads[0] else ())]:
             bounds = " to ".join(figure(bound, metric) for bound in entry["interval"])
             scored = [METRIC_NAMES.get(metric, metric.replace("mae", "MAE")), figure(entry["value"], metric), bounds]
-            rows.append([head["target"], entry["name"], *scored, f"{head['n']:,} {head['protocol']}"])
+            rows.append([head["target"], entry["name"], *scored, f"{head['n']:,} {head['protocol']}{drawn}"])
     return rows
 
 

@@ -130,10 +130,13 @@ def _found(
 
 def _table(index: np.ndarray, found: Found, annotations: Annotations, packs: list[int]) -> np.ndarray:
     extra = [("pack", "<i4"), ("name", "<i8"), ("group", "<i8"), ("trainable", "?")]
+    extra += [] if annotations.reasons is None else [("reason", "i1")]
     table = np.zeros(len(index), [*index.dtype.descr, *extra, ("labels", "<f8", (len(annotations.labels),))])
     table[list(index.dtype.names or ())] = index
     table["pack"], table["name"] = np.repeat(packs, found.counts), found.name_of
     table["group"], table["trainable"] = annotations.groups.keys, found.trainable
+    if annotations.reasons is not None:
+        table["reason"] = annotations.reasons
     for place, column in enumerate(annotations.labels.values()):
         table["labels"][:, place] = np.where(table["dropped"] == 0, column.values, np.nan)
     return table
@@ -164,6 +167,8 @@ def without_duplicates(table: np.ndarray, names: list[str], noun: str) -> tuple[
         notes.append(f"Duplicates: {counted(len(table) - len(unique), noun)} left out as copies ({listed(copies, 3)})")
         low, high = np.fmin.reduceat(table["labels"], starts), np.fmax.reduceat(table["labels"], starts)
         unique["labels"] = np.where(low == high, low, np.nan)
+        if "reason" in (table.dtype.names or ()):
+            unique["reason"] = np.maximum.reduceat(table["reason"], starts)
         if conflicting := [names[index] for index in np.unique(unique["name"][(low < high).any(1)])]:
             notes.append(f"Labels: copies of the same {noun} disagree, so these have none: {listed(conflicting)}")
     unique = unique[np.lexsort((unique["id"], unique["start_seconds"], unique["origin"]))]

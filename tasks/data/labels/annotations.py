@@ -18,6 +18,7 @@ from jepaflow.tasks.data.labels.found import Found
 from jepaflow.tasks.data.labels.groups import Groups, groups_of
 from jepaflow.tasks.data.labels.label_files import labels_of
 from jepaflow.tasks.data.labels.matching import match_rows
+from jepaflow.tasks.data.labels.suggested import as_one_table, labels_only, reasons_of
 from jepaflow.tasks.data.labels.table_labels import as_column, table_labels
 from jepaflow.tasks.data.labels.targets import Column, categories, one_spelling, respelled_note
 from jepaflow.tasks.data.modality import Modality
@@ -28,13 +29,17 @@ FROM_FOLDERS = "Labels: the subfolders"
 
 @dataclass(frozen=True)
 class Annotations:
-    """`tables` are the files that were read for labels or groups, and `guessed` their detected encodings."""
+    """`tables` are the files that were read for labels or groups, and `guessed` their detected encodings.
+
+    `reasons` says why `suggest` picked each sample, if the table tells.
+    """
 
     labels: dict[str, Column]
     groups: Groups
     notes: list[str]
     tables: frozenset[Path]
     guessed: dict[Path, str]
+    reasons: np.ndarray | None = None
 
 
 def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotations:
@@ -42,7 +47,7 @@ def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotati
     labels, notes = _without_a_table(found, config, modality)
     folders = (labels["label"].classes or ()) if notes and notes[0].startswith(FROM_FOLDERS) else ()
     doubtful = config.labels == "auto" and are_no_classes(folders)
-    table = found.table(settings) if settings and not Path(settings.path).is_dir() else None
+    table = as_one_table(found.table(settings)) if settings and not Path(settings.path).is_dir() else None
     if config.labels == "auto" and (table := obvious_table(found, config, notes, rival=bool(labels) and not doubtful)):
         settings = LabelsConfig(path=table.path)
     if doubtful:
@@ -60,9 +65,12 @@ def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotati
     else:
         assumed = "Subjects: each record is taken for one subject. If some share a patient, set data.group"
         groups = Groups(found.origins, modality.origin, [] if found.start_seconds is None else [assumed])
+    reasons = None
     if matched and settings:
         try:
-            labels, remarks = table_labels(*matched, settings, found, groups.column)
+            plain, timed = labels_only(matched[0], settings, found)
+            labels, remarks = table_labels(plain, matched[1], timed, found, groups.column)
+            reasons = reasons_of(*matched, settings, found)
             notes = [f"Labels: from {Path(settings.path).name}; {matched[1].note}", *remarks]
             notes += [_folders_passed_over(folders, grouped=bool(config.group or found.grouping))] if folders else []
         except InputError as error:
@@ -72,7 +80,7 @@ def annotate(found: Found, config: SourceConfig, modality: Modality) -> Annotati
     tables = list(filter(None, (groups.table, table)))
     files = frozenset(path for each in tables for path in each.files)
     guessed = {path: encoding for each in tables for path, encoding in each.guessed.items()}
-    return Annotations(labels, groups, [*groups.notes, *(notes or ["Labels: none"])], files, guessed)
+    return Annotations(labels, groups, [*groups.notes, *(notes or ["Labels: none"])], files, guessed, reasons)
 
 
 def _folders_passed_over(folders: Sequence[str], *, grouped: bool) -> str:
