@@ -14,6 +14,11 @@ class VerificationConfig(Section):
     labels_per_class: PositiveInt = Field(5, description="Labels a class in the few-label probe.")
     max_samples: int = Field(10_000, ge=100, description="The most samples that a probe is fitted or scored on.")
     every: PositiveInt = Field(5, description="Rounds between evaluations on the held-out data during training.")
+    finetuned: bool = Field(
+        False,
+        exclude_if=lambda finetuned: not finetuned,
+        description="Labels have trained the encoder, so only held-out labels are scored. A run fills it in.",
+    )
 
 
 # The length of DDPM's chain (Ho et al., 2020). Timesteps count from 0, as in diffusers.

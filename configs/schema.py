@@ -13,7 +13,7 @@ from jepaflow.configs.schedule import NotifyConfig, ScheduleConfig
 from jepaflow.configs.section import Section
 from jepaflow.configs.sharding import ShardingConfig, check_url
 from jepaflow.configs.support.credentials import key_with_credentials
-from jepaflow.configs.training import Injection, TrainConfig, WorkloadConfig
+from jepaflow.configs.training import FinetuneConfig, Injection, TrainConfig, WorkloadConfig
 
 
 class TrackingConfig(Section):
@@ -43,6 +43,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     adapt: AdaptConfig = AdaptConfig()
     train: TrainConfig = TrainConfig()
+    finetune: FinetuneConfig = FinetuneConfig()
     federation: FederationConfig = FederationConfig()
     sharding: ShardingConfig = ShardingConfig()
     spectral: SpectralConfig = SpectralConfig()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jepaflow.configs.section import Section
 
@@ -32,6 +32,15 @@ class TrainConfig(Section):
     )
     ranks: PositiveInt = Field(1, description="Processes or GPUs that share each of a site's batches.")
     threads: PositiveInt | None = Field(None, description="Threads a site; by default the cores are shared out.")
+
+
+class FinetuneConfig(Section):
+    steps: NonNegativeInt = Field(
+        0,
+        description="Supervised steps after pretraining, over all sites. Labels train the encoder only if this is set.",
+    )
+    lr: PositiveFloat | None = Field(None, description="Its peak learning rate, for AdamW; by default `train.lr`.")
+    rounds: PositiveInt = Field(10, description="The rounds that those steps are divided into.")
 
 
 class Injection(Section):

@@ -57,8 +57,9 @@ def fit_and_register(live: LiveRun) -> Results:
 
 
 def fit_changed_labels(config: Config, data: PreparedData, executor: Executor) -> RunFolder | None:
-    """In place of a training on the same samples as last time. None if there is no champion that could take them."""
-    if not has_enough_labels(data, config) or not (champion := _champion(config)):
+    """In place of a training on the same samples as last time. None if labels train the encoder, or no champion
+    could take them."""
+    if config.finetune.steps or not has_enough_labels(data, config) or not (champion := _champion(config)):
         return None
     if head_record(champion.uri, champion.model.card, data).fingerprint == data.labels_fingerprint:
         raise NothingToDo(f"Only the labels have changed, and {champion.uri} was fitted on them already.")

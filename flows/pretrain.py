@@ -8,6 +8,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import RunFolder, Workspace
+from jepaflow.flows.finetune import finetune
 from jepaflow.flows.fit import fit_and_register, fit_changed_labels, fit_unused_labels
 from jepaflow.flows.rounds import evaluate, train_rounds
 from jepaflow.flows.runtime.endings import announce, run_name
@@ -19,6 +20,7 @@ from jepaflow.tasks.federation.task import fault_report, prepare, shard_weights
 from jepaflow.tasks.registry.task import check_drift, find_init, open_run, register_model
 from jepaflow.tasks.report.results import Results
 from jepaflow.tasks.run.executor import MAX_SITES_AT_ONCE, Executor
+from jepaflow.tasks.verification.finetuning import stage_findings
 from jepaflow.tasks.verification.task import verify_model
 
 
@@ -66,12 +68,15 @@ def train_and_register(live: LiveRun) -> Results:
     start = shard_weights(folder)
     baselines = measure_baselines.submit(folder, live.ended)  # they need no trained weights, so they start now
     first, last = train_rounds(live, start)
+    tuning = finetune(live) if live.run.config.finetune.steps and last.outcome != "stopped" else None
+    if tuning and tuning.kept:
+        baselines = measure_baselines.submit(folder, live.ended, finetuned=True)
     probed = probe.submit(folder, executor, baselines)  # type: ignore[call-overload]
     trained, untrained = evaluate(live, last, final=True), evaluate(live, first, final=True)
     probing, neighbours = probed.result()
-    findings = [*fault_report(folder, live.traces), *check_drift(folder, executor)]
+    findings = [*fault_report(folder, live.traces), *stage_findings(folder), *check_drift(folder, executor)]
     verification = verify_model(folder, trained, untrained, probing.gain, findings, executor)
     registration = register_model(folder, executor, probing) if verification.passed else None
 
     traces = live.traces.through(last.round)
-    return Results(findings, traces, trained, untrained, probing, neighbours, verification, registration)
+    return Results(findings, traces, trained, untrained, probing, neighbours, verification, registration, tuning)

@@ -27,7 +27,7 @@ def train_rounds(live: LiveRun, start: RoundRecord) -> tuple[RoundRecord, RoundR
     with RoundProgress(run, start) as progress:
         for record in run_rounds(folder, live.traces, train_sites, screen_updates, aggregate_and_reshard):
             progress.show(record)
-            due = record.round and record.round % run.config.verification.every == 0
+            due = record.round and not run.labels and record.round % run.config.verification.every == 0
             if due and not is_last(run, record) and not folder.evaluation(record.round).exists():
                 # If the sites stay away, the next round has no quorum and says so.
                 with contextlib.suppress(TooFewAnswers):

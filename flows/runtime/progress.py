@@ -25,13 +25,16 @@ def describe_plan(run: Run) -> list[str]:
     }.get(
         config.runner.kind, f"on {environment.device} in {environment.precision} ({run.workers} at once, with {each})"
     )
+    rounds = f"{counted(config.federation.rounds, 'round')} × {counted(run.sites_a_round, 'site')}"
+    if run.labels:
+        return [f"Fine-tuning: {rounds} × {counted(run.local_steps, 'step')}, {run.parameters:,} parameters."]
+    then = f" Then {counted(config.finetune.steps, 'step')} of fine-tuning on the labels." * bool(config.finetune.steps)
     return [
         *map(printable, run.data.notes),
         f"Model: {objective} on a {encoder}, {run.parameters:,} parameters."
         if objective != "adapt"
         else f"Model: a closed-form adapter, and {run.parameters:,} parameters that train.",
-        f"Training: {counted(config.federation.rounds, 'round')} × {counted(run.sites_a_round, 'site')} × "
-        f"{counted(run.local_steps, 'step')}, {where}.",
+        f"Training: {rounds} × {counted(run.local_steps, 'step')}, {where}.{then}",
     ]
 
 

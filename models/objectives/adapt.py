@@ -124,6 +124,9 @@ class Adapt(Objective):
         wanted = (ids[self._viewed(ids)] if number else ids for number in self._numbers)
         return sum(self.encoder.frozen.uncached(own.tolist(), self._view_name(n)) for n, own in enumerate(wanted))
 
+    def cached_embeddings(self, batch: Batch, view: int) -> Tensor:
+        return self.encoder.embedding_of(self._features(batch.ids.tolist(), view, batch.take))
+
     def _viewed(self, ids: np.ndarray) -> np.ndarray:
         """Which samples get views. The choice goes by their ids, so that new files change little of it."""
         viewed = np.zeros(len(ids), bool)

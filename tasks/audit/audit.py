@@ -1,5 +1,6 @@
 """Checking afterwards what went into a run's weights: the chain, the stored objects, the aggregates, the sites."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -7,11 +8,14 @@ from collections.abc import Iterator, Sequence
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.errors import InputError, IntegrityError
 from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.models.objectives.supervised import PRETRAINED
 from jepaflow.tasks.audit.objects import Check, check_objects
 from jepaflow.tasks.audit.rounds import recompute, replay, why_not_replayable
 from jepaflow.tasks.federation.rounds import first_kept_round
-from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.run.description import Run, finetuning_folder
 from jepaflow.tasks.run.journal import RoundRecord, read_journal
+from jepaflow.tasks.sharding.store import ShardError, Store
+from jepaflow.tasks.sharding.tensors import strip_prefix, weights_hash
 
 
 class Audit(Value):
@@ -37,7 +41,36 @@ def audit(folder: RunFolder, registered_head: str | None = None, *, replays: boo
         checks.append(_check_head("registry", registered_head, history, finished=True))
     if history:
         checks += _check_rounds(folder, Run.read(folder.start), history, replays)
+    if history and finetuning_folder(folder).start.exists():
+        for check in _check_finetuning(folder, history[-1], replays):
+            checks.append(check.model_copy(update={"subject": f"fine-tuning {check.subject}"}))
     return Audit(run_id=folder.id, head=history[-1].hash if history else None, checks=tuple(checks))
+
+
+def _check_finetuning(folder: RunFolder, last: RoundRecord, replays: bool) -> Iterator[Check]:
+    """Its own journal, which must lead from the pretraining's last weights to those that the summary names."""
+    stage = finetuning_folder(folder)
+    try:
+        history = read_journal(stage)
+    except IntegrityError as error:
+        yield _broken_chain(str(error))
+        return
+    if not history:
+        return
+    yield from _check_chain(history)
+    yield from _check_rounds(stage, Run.read(stage.start), history, replays)
+    with contextlib.suppress(OSError, ValueError, AttributeError, ShardError):  # other checks report these
+        store, ends = Store(str(stage.store)), (history[0], history[-1])
+        first, final = (weights_hash(strip_prefix(store.get(each.result).tensors, PRETRAINED)) for each in ends)
+        if first != last.weights_hash:
+            yield Check(
+                subject="chain", result="altered", round=0, detail="it did not start from the pretraining's end"
+            )
+        told = json.loads(folder.summary.read_bytes()).get("finetuning") or {}
+        if told:
+            yield _check_head("summary", told.get("journal_head"), history, finished=True)
+        if told.get("kept") and told.get("weights_hash") != final:
+            yield Check(subject="summary", result="altered", detail="summary.json names other weights")
 
 
 def _broken_chain(message: str) -> Check:
@@ -68,7 +101,8 @@ def _check_summary(folder: RunFolder, history: Sequence[RoundRecord]) -> Check:
     if not finished and head is None:
         return Check(subject="summary", result="skipped", detail="the run failed before its first round")
     check = _check_head("summary", head, history, finished=finished)
-    if check.result == "intact" and finished and summary.get("weights_hash") != history[-1].weights_hash:
+    tuned = finetuning_folder(folder).start.exists() and (summary.get("finetuning") or {}).get("weights_hash")
+    if check.result == "intact" and finished and summary.get("weights_hash") != (tuned or history[-1].weights_hash):
         return check.model_copy(update={"result": "altered", "detail": "summary.json names other weights"})
     return check
 

@@ -20,6 +20,8 @@ from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.training.device import device_here
 
 CALIBRATION_SAMPLES = 512
+# In a run's scratch: its fine-tuned model, if that was kept.
+FINETUNED = "finetuned.json"
 
 
 class Candidate(Value):
@@ -52,6 +54,10 @@ class Candidate(Value):
     def with_embedding(self, name: str) -> "Candidate":
         adapt = self.config.adapt.model_copy(update={"embedding": name})
         return self.model_copy(update={"config": self.config.model_copy(update={"adapt": adapt})})
+
+    def as_finetuned(self) -> "Candidate":
+        verification = self.config.verification.model_copy(update={"finetuned": True})
+        return self.model_copy(update={"config": self.config.model_copy(update={"verification": verification})})
 
     def embedding_choices(self) -> dict[str, "Candidate"]:
         """Empty unless the labels are to choose among an adapted model's embeddings."""
@@ -90,3 +96,9 @@ def candidate_of(folder: RunFolder, run: Run, record: RoundRecord) -> Candidate:
         store=str(folder.store),
         weights=record.result if record.round or run.is_fit else None,
     )
+
+
+def final_candidate(folder: RunFolder, run: Run, last: RoundRecord) -> Candidate:
+    """What the run would serve."""
+    tuned = folder.scratch / FINETUNED
+    return Candidate.model_validate_json(tuned.read_bytes()) if tuned.exists() else candidate_of(folder, run, last)

@@ -12,7 +12,7 @@ from prefect.cache_policies import NO_CACHE
 from jepaflow.configs.support.files import write_atomically
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.encoders.hub import HUGGING_FACE
-from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.evaluation.candidate import candidate_of, final_candidate
 from jepaflow.tasks.evaluation.evaluate import Evaluation, merge_evaluation
 from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
 from jepaflow.tasks.evaluation.neighbours import Picture, nearest_neighbours
@@ -48,9 +48,11 @@ def merge_sums(folder: RunFolder, record: RoundRecord, sums: list[Sums], recover
 
 
 @task(name="probe-baselines", cache_policy=NO_CACHE)
-def measure_baselines(folder: RunFolder, unwanted: Event) -> Baselines | None:
+def measure_baselines(folder: RunFolder, unwanted: Event, finetuned: bool = False) -> Baselines | None:
+    """Those of a model that was `finetuned` are scored as it is, on the held-out labels alone."""
     run, start = load_run(folder), read_journal(folder)[0]
     untrained, published = candidate_of(folder, run, start), None
+    untrained = untrained.as_finetuned() if finetuned else untrained
     if run.config.model.init.startswith(HUGGING_FACE) and not (untrained.is_adapted or run.is_fit):
         published = untrained.model_copy(update={"weights": start.result})
     with contextlib.suppress(CancelledError):
@@ -61,7 +63,7 @@ def measure_baselines(folder: RunFolder, unwanted: Event) -> Baselines | None:
 @task(name="probe", cache_policy=NO_CACHE)
 def probe(folder: RunFolder, executor: Executor, baselines: Baselines | None) -> tuple[Probing, list[list[Picture]]]:
     run = load_run(folder)
-    candidate = candidate_of(folder, run, read_journal(folder)[-1])
+    candidate = final_candidate(folder, run, read_journal(folder)[-1])
     if run.data.readable:
         probing = run_probes(candidate, run.data, baselines)
     else:

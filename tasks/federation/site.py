@@ -8,8 +8,10 @@ import torch
 
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.models.batch import SampleSource
 from jepaflow.models.objectives.base import Objective, Role, names_with_role
 from jepaflow.models.seeding import seed_for
+from jepaflow.tasks.data.prepared import SiteData
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.federation.injection import claimed_samples, corrupt, distorted, failing, repeated, site_faults
 from jepaflow.tasks.federation.update import Claim, Tensors, Update, pack, sent_layout
@@ -23,6 +25,7 @@ from jepaflow.tasks.training.assembly import Seeds, assemble
 from jepaflow.tasks.training.device import keep_freed_memory
 from jepaflow.tasks.training.distributed.ranks import RankContext, RankFailure, lead
 from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS
+from jepaflow.tasks.training.labelled import LabelledSamples
 from jepaflow.tasks.training.loop import Proximal, Training
 from jepaflow.tasks.training.recorded import Recorded, train_recorded
 
@@ -99,7 +102,7 @@ def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, rank_context: R
 
     objective = run.untrained().to(rank_context.device(run.environment.device))
     objective.load_state_dict({**weights, **strip_prefix(state, "local")})
-    samples = Samples(site.train)
+    samples, holdout = _samples(run, site)
     training = _site_training(run, request, objective, samples, heartbeat)
     training.optimizer.load_state(strip_prefix(state, "optimizer"))
     faults = [
@@ -109,7 +112,7 @@ def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, rank_context: R
     ]
     steps = range((request.round - 1) * run.local_steps, request.round * run.local_steps)
     with rank_context.sharing(objective):
-        recorded = train_recorded(training, steps, config, faults, samples, Samples(site.holdout))
+        recorded = train_recorded(training, steps, config, faults, samples, holdout)
 
     trained, roles = objective.weights(), objective.roles()
     local = {name: trained[name] for name in names_with_role(roles, Role.LOCAL)}
@@ -117,8 +120,15 @@ def _train(run: Run, request: SiteRequest, heartbeat: Heartbeat, rank_context: R
     return LocalResult(Update.between(weights, trained, roles), kept, strip_prefix(state, "residual"), recorded)
 
 
+def _samples(run: Run, site: SiteData) -> tuple[SampleSource, SampleSource]:
+    """Those to train on, and the held-out ones."""
+    if run.labels:
+        return LabelledSamples(site, run.labels, held_out=False), LabelledSamples(site, run.labels, held_out=True)
+    return Samples(site.train), Samples(site.holdout)
+
+
 def _site_training(
-    run: Run, request: SiteRequest, objective: Objective, samples: Samples, heartbeat: Heartbeat
+    run: Run, request: SiteRequest, objective: Objective, samples: SampleSource, heartbeat: Heartbeat
 ) -> Training:
     config, site = run.config, request.site
     seeds = Seeds(

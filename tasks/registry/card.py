@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 
 from jepaflow.configs.data import DataConfig
+from jepaflow.configs.evaluation import VerificationConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.signals import SignalsConfig
@@ -236,6 +237,7 @@ class ExportMetadata(Value):
             model=full.model.model_copy(update={"init": "scratch", "teacher": None, "frozen": None, **names}),
             adapt=full.adapt.model_copy(update={"blocks": 0}),  # their changes are merged
             spectral=full.spectral,
+            verification=VerificationConfig(finetuned=full.verification.finetuned),
         )
         known = card.model_dump(include={"run_id", "weights_hash", "spec", "holdout_rule"})
         return cls(**known, channels=channels, prediction=prediction, config=config)

@@ -22,7 +22,7 @@ from jepaflow.tasks.training.environment import current_environment
 from jepaflow.tasks.verification.champion import FILTER_KEYS, with_filters
 
 # What made the encoder and its split, by section. A fit takes these from the model, and the rest from its user.
-OWN_SECTIONS = ("seed", "model", "views", "adapt", "train", "spectral")
+OWN_SECTIONS = ("seed", "model", "views", "adapt", "train", "finetune", "spectral")
 OWN_DATA_KEYS = ("kind", "image_size", "channels", "holdout")
 # Within those sections, these only say where a fit computes and what it may serve.
 FREE_KEYS = {"adapt": ("embedding",), "train": ("device", "threads", "ranks")}
@@ -60,13 +60,18 @@ def requested_fit(model: str, source: list[tuple[str, Any]], overrides: Override
             f"Train with --set model.init={model} first."
         )
     named = {"registry.name": parts[1]} if (parts := REGISTERED.fullmatch(uri)) else {}
-    base = load_config(card.config, AFRESH | named)
+    base = fit_config(card.config, load_config(card.config, AFRESH | named))
     if source:
         base = load_config(base, HERE if base.federation.named or base.runner.kind != "local" else {})
         if load_config(base, source).data.source != base.data.source:  # its tables say nothing of other data
             source = [*source, ("data", {"labels": "auto", "group": None})]
     given = load_config(base, [*source, *parse_overrides(overrides)])
-    keys = (*OWN_SECTIONS, *(f"data.{key}" for key in OWN_DATA_KEYS), *(f"data.signals.{key}" for key in FILTER_KEYS))
+    keys = (
+        *OWN_SECTIONS,
+        "verification.finetuned",
+        *(f"data.{key}" for key in OWN_DATA_KEYS),
+        *(f"data.signals.{key}" for key in FILTER_KEYS),
+    )
     for key in (key for key in keys if attrgetter(key)(given) != attrgetter(key)(fit_config(base, given))):
         raise InputError(
             f"--set {key}: is fixed by the model, as a fit trains no encoder. Use `jepaflow run` for that."
@@ -78,6 +83,9 @@ def fit_config(model: Config, given: Config) -> Config:
     sections = {name: getattr(model, name) for name in OWN_SECTIONS}
     for name, keys in FREE_KEYS.items():
         sections[name] = sections[name].model_copy(update={key: getattr(getattr(given, name), key) for key in keys})
+    sections["verification"] = given.verification.model_copy(update={"finetuned": model.verification.finetuned})
+    if model.verification.finetuned:  # only that embedding was trained, so a choice by those labels would favour it
+        sections["adapt"] = model.adapt
     data = {key: getattr(model.data, key) for key in OWN_DATA_KEYS}
     data["signals"] = with_filters(given.data.signals, model.data.signals)
     return given.model_copy(update=sections | {"data": given.data.model_copy(update=data), "inject": ()})
@@ -92,10 +100,11 @@ def plan_fit(base: FitBase, data: PreparedData, preface: str | None) -> tuple[Ru
     config, model = base.config, base.model
     data = without_seen(data, model.seen)
     if not has_enough_labels(data, config):
+        also = f", and {MIN_LABELS} more held out for a fine-tuned encoder" if config.verification.finetuned else ""
         most = max((target.labelled for target in data.targets), default=0)
         raise InputError(
-            f"data.labels: a head takes {MIN_LABELS} labels in {FOLDS} groups, with two different values, and the data "
-            f"has {most or 'none'}. Give a table with --set data.labels=FILE; `jepaflow suggest` writes one to fill in."
+            f"data.labels: a head takes {MIN_LABELS} labels in {FOLDS} groups, with two different values{also}. "
+            f"The data has {most or 'none'}. Set data.labels to a table; `jepaflow suggest` writes one to fill in."
         )
     run = Run(
         started=time.time(),

@@ -3,6 +3,7 @@
 import contextlib
 import statistics
 
+from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
@@ -53,6 +54,9 @@ def with_teacher(config: Config, source: str) -> Config:
     description = FrozenDescription(config=network, spec=card.spec, features=features)
     digest, projector = store_frozen(description, teacher.objective.weights()), (config.model.projector[0], features)
     changes = {"teacher": source, "frozen": digest, "projector": projector}
+    if card.config.verification.finetuned:  # a student learns the labels that its teacher was trained on
+        share = min(config.data.holdout, card.holdout_rule.share)
+        config = load_config(config, {"verification.finetuned": True, "data.holdout": share})
     return config.model_copy(update={"model": config.model.model_copy(update=changes)})
 
 

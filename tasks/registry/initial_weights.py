@@ -159,6 +159,8 @@ def _fixed_by(parent: Config, config: Config) -> dict[str, Any]:
         fixed |= {f"adapt.{key}": getattr(parent.adapt, key) for key in shaping}
     else:
         fixed["model.frozen"] = None
+    if parent.verification.finetuned:
+        fixed["verification.finetuned"] = True
     if parent.model.objective == config.model.objective == "spectral":
         fixed["spectral.outputs"] = parent.spectral.outputs
     return fixed | {f"data.signals.{key}": getattr(parent.data.signals, key) for key in FILTER_KEYS}

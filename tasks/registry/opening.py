@@ -9,6 +9,7 @@ from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.registry.initial_weights import Init, InitialWeights, initial_weights, with_notes
 from jepaflow.tasks.run.description import Run, StartingPoint, save_run
 from jepaflow.tasks.tracking.mirror import create_mlflow_run, mark_interrupted_runs
+from jepaflow.tasks.verification.finetuning import check_finetuning
 
 
 def plan_from(init: Init, data: PreparedData) -> tuple[Run, InitialWeights | None]:
@@ -17,6 +18,8 @@ def plan_from(init: Init, data: PreparedData) -> tuple[Run, InitialWeights | Non
     point = StartingPoint(source=init.source) if init.source else None
     run = plan_run(config, start.data if start else data).model_copy(update={"starting_point": point})
     run = with_gate_note(run)
+    if config.finetune.steps:
+        check_finetuning(config, run.data)
     chosen_targets(data.targets, config.spectral)
     return run, start
 

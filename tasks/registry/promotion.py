@@ -3,13 +3,14 @@
 import contextlib
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.evaluation.candidate import Candidate, candidate_of
+from jepaflow.tasks.evaluation.candidate import Candidate, final_candidate
 from jepaflow.tasks.evaluation.novelty import NoveltyDetector, fit_detector, is_much
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import Probing
@@ -40,11 +41,12 @@ class Registration(Value):
 
 
 def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor, probing: Probing) -> Registration:
-    name, candidate = run.config.model_name, candidate_of(folder, run, last)
+    name, candidate = run.config.model_name, final_candidate(folder, run, last)
     stored = _as_stored(folder, run, last, _as_served(candidate, probing), probing, executor)
     refits = stored.card.started_from if run.is_fit else None
     version, record = add_version(name, stored, _samples(run), folder.scratch, refits), _record(run.data, probing)
     tags = {LABELS_TAG: record.labels, FINGERPRINT_TAG: record.fingerprint}
+    tags |= {"finetuned": True} if stored.card.config.verification.finetuned else {}
     tags |= {SCORE_PREFIX + key: value for key, value in vars(record.score).items()} if record.score else {}
     for key, value in tags.items():
         mlflow_client().set_model_version_tag(name, str(version), key, str(value))
@@ -149,14 +151,18 @@ def _as_stored(
         spec=run.data.spec,
         holdout_rule=run.data.holdout_rule,
         started_from=run.starting_point.source if run.starting_point else None,
-        weights_hash=last.weights_hash,
+        weights_hash=Store(candidate.store).manifest(str(candidate.weights)).weights_hash,
         journal_head=last.hash,
     )
-    labelled = fitted_on(run.data, run.config.verification) if probing.heads else None
+    labelled = fitted_on(run.data, candidate.config.verification) if probing.heads else None
+    seen = seen_by(folder, run)
+    if seen is not None and labelled is not None and candidate.config.verification.finetuned:
+        seen = seen if run.is_fit else np.union1d(seen, labelled)  # a second folder's samples, which only labels reach
+        labelled = np.union1d(seen, labelled)  # any of those may have been fine-tuned on, here or in an ancestor
     detector = _inherited_detector(run, candidate) or fit_detector(
         candidate, run.data, str(folder.scratch), run.environment.threads, executor
     )
-    return StoredModel(card, objective, probing.heads, seen_by(folder, run), labelled, detector)
+    return StoredModel(card, objective, probing.heads, seen, labelled, detector)
 
 
 def _inherited_detector(run: Run, candidate: Candidate) -> NoveltyDetector | None:

@@ -53,6 +53,8 @@ def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: P
     if card.published:
         tags |= {f"published.{key}": value for key, value in card.published if value}
     description = f"A {card.encoder} encoder ({card.pooling} pooling), trained with {card.objective}."
+    if card.config.verification.finetuned:
+        description += " Labels have trained the encoder too (fine-tuning)."
     if card.predictions:
         description += f" It predicts {counted(len(card.predictions), 'label')}."
 

@@ -79,6 +79,7 @@ def _train(job: str, request: SiteRequest) -> RemoteCall:
         threads=run.environment.threads,
         run=folder.id,
         steps=run.local_steps,
+        labels=run.labels,
         frozen=(frozen := _shared_frozen(run.config, str(folder.scratch))),
         **request.model_dump(include={"site", "round", "attempt", "weights", "state"}),
     )

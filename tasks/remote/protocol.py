@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 from jepaflow.configs.federation import MAX_SITES, PublicKey
 from jepaflow.configs.section import Value
 from jepaflow.models.inputs import InputSpec
+from jepaflow.models.objectives.supervised import LabelSpec
 from jepaflow.tasks.data.at_site import PreparedSite
 from jepaflow.tasks.data.prepared import HoldoutRule, Target
 from jepaflow.tasks.faults.trace import Trace
@@ -67,6 +68,8 @@ class Train(Work):
     attempt: PositiveInt
     steps: PositiveInt
     state: Sha256 | None
+    # What fine-tuning learns. Left out if empty, for 0.1.0's sites.
+    labels: tuple[LabelSpec, ...] = Field((), exclude_if=lambda labels: not labels)
 
 
 class Measure(Work):

@@ -47,6 +47,7 @@ from jepaflow.tasks.run.executor import Executor, Reply
 from jepaflow.tasks.run.journal import SiteReply, SiteRequest
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.training.environment import current_environment
+from jepaflow.tasks.training.labelled import LabelledSamples, weighed_by_labels
 
 # A run's private state is kept so long after its last round, for the coordinator to resume it.
 KEPT_SECONDS = 30 * 86400
@@ -103,13 +104,15 @@ class SiteWork:
 
     def _train(self, request: Request, work: Train) -> Trained:
         (config, prepared, environment), folder = self._opened(work), RunFolder(self._home / "runs" / work.run)
-        self._check_cell_size(min(prepared.site.train.count, work.steps * config.train.batch_size), "in this round")
+        site = weighed_by_labels(prepared.site) if work.labels else prepared.site
+        samples, held_out = self._labels(prepared, work) if work.labels else (site.train.count, site.holdout.count)
+        self._check_cell_size(min(samples, work.steps * config.train.batch_size), "in this round")
         if not folder.path.exists():
             self._forget_old_runs()
         data = PreparedData(
             fingerprint=prepared.fingerprint,
             spec=work.spec,
-            sites=(prepared.site,) * (work.site + 1),  # its place among the sites seeds its batches and views
+            sites=(site,) * (work.site + 1),  # its place among the sites seeds its batches and views
             reference=None,
             targets=prepared.targets,
             holdout_rule=prepared.rule,
@@ -117,7 +120,8 @@ class SiteWork:
             notes=(),
         )
         plan = {"environment": environment, "active": (work.site,), "local_steps": work.steps, "parameters": 0}
-        save_run(folder, Run.model_validate(plan | {"started": request.issued, "config": config, "data": data}))
+        plan |= {"started": request.issued, "config": config, "data": data, "labels": work.labels}
+        save_run(folder, Run.model_validate(plan))
         store, private = Store(str(folder.store)), Store(str(folder.site_store(work.site)))
         if work.state and not private.exists(work.state):
             raise Refusal("its private state for this run is gone. Start a new run")
@@ -136,14 +140,21 @@ class SiteWork:
             self._log(reply.failure.evidence)
         return Trained(
             failure=reply.failure and Failure(reason="error", evidence=without_detail(reply.failure.evidence)),
-            trace=self._fit_to_leave(Trace.load(folder.trace(work.site, work.round)), prepared),
+            trace=self._fit_to_leave(Trace.load(folder.trace(work.site, work.round)), held_out < site.fewest),
             **reply.model_dump(include={"update", "state", "metrics", "seconds"}),
         )
 
-    def _fit_to_leave(self, trace: Trace, prepared: PreparedSite) -> Trace:
+    def _labels(self, prepared: PreparedSite, work: Train) -> tuple[int, int]:
+        """How many it would fine-tune on, and how many it holds out."""
+        known = {target.name: len(target.classes) for target in prepared.targets}
+        if any(known.get(label.target) != label.classes for label in work.labels):
+            raise Refusal("it has not prepared the labels that were asked for")
+        trained, held_out = (len(LabelledSamples(prepared.site, work.labels, held_out=side)) for side in (False, True))
+        return trained, held_out
+
+    def _fit_to_leave(self, trace: Trace, few_held_out: bool) -> Trace:
         crash = trace.crash and trace.crash.model_copy(update={"message": without_detail(trace.crash.message)})
-        few = prepared.site.holdout.count < prepared.site.fewest
-        return trace.model_copy(update={"crash": crash, "validations": () if few else trace.validations})
+        return trace.model_copy(update={"crash": crash, "validations": () if few_held_out else trace.validations})
 
     def _evaluation(self, work: Measure) -> EvaluationRequest:
         config, prepared, environment = self._opened(work)

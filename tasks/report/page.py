@@ -19,8 +19,8 @@ from jepaflow.tasks.faults.figures import gradient_heat_map, onset_curves
 from jepaflow.tasks.report import wording
 from jepaflow.tasks.report.curves import curve_figures
 from jepaflow.tasks.report.results import Results
-from jepaflow.tasks.run.description import Run
-from jepaflow.tasks.run.journal import RoundRecord
+from jepaflow.tasks.run.description import Run, finetuning_folder
+from jepaflow.tasks.run.journal import RoundRecord, read_journal
 from jepaflow.tasks.run.summary import Summary
 
 STYLE = {
@@ -39,6 +39,7 @@ def render_report(
     )
     environment.filters |= {"png": _data_url, "figure": wording.figure, "short": short_name}
     trained, untrained = results.trained, results.untrained
+    names, stage = [site.name for site in run.data.sites], finetuning_folder(folder)
     recovered = trained.recoverability if trained else None
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.simplefilter("ignore")  # glyphs that the font lacks, and axes without finite values
@@ -52,7 +53,8 @@ def render_report(
             trained=trained,
             untrained=untrained,
             recovered=recovered,
-            curves=curve_figures(folder, [site.name for site in run.data.sites], history),
+            curves=curve_figures(folder, names, history),
+            finetuning_curves=curve_figures(stage, names, read_journal(stage))[:1] if summary.finetuning else [],
             spectrum=spectrum_figure(trained.spectral, untrained.spectral) if trained and untrained else None,
             recoverability=recoverability_figure(recovered) if recovered else None,
             data_figure=data_figure(run.data) if run.data.readable else None,

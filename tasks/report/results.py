@@ -14,6 +14,7 @@ from jepaflow.tasks.registry.promotion import Registration
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.journal import RoundRecord
 from jepaflow.tasks.run.summary import Status, Summary, plain
+from jepaflow.tasks.verification.finetuning import Finetuning
 from jepaflow.tasks.verification.gate import Verification
 
 
@@ -29,6 +30,7 @@ class Results:
     neighbours: Sequence[Sequence[Picture]] = ()
     verification: Verification = field(default_factory=Verification)
     registration: Registration | None = None
+    finetuning: Finetuning | None = None
     error: str | None = None
     damaged: bool = False
 
@@ -36,6 +38,7 @@ class Results:
 def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], results: Results, began: float) -> Summary:
     status, reason = _verdict(history, results)
     reason = f"{run.preface} {reason}" if run.preface and not results.error else reason
+    tuning = results.finetuning
     trained, probing, registration = results.trained, results.probing, results.registration
     names = [site.name for site in run.data.sites]
     entries = [(record.round, entry) for record in history for entry in record.entries]
@@ -44,10 +47,10 @@ def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], resul
         run_dir=str(folder.path),
         name=run.config.name,
         status=status,
-        reason=reason,
+        reason=f"{reason} {tuning.reason}" if tuning else reason,
         report=str(folder.report),
         model_uri=registration.model_uri if registration else None,
-        weights_hash=history[-1].weights_hash if history else None,
+        weights_hash=tuning.weights_hash if tuning and tuning.kept else history[-1].weights_hash if history else None,
         journal_head=history[-1].hash if history else None,
         started_from=run.starting_point.source if run.starting_point else None,
         verification=plain(results.verification),
@@ -55,6 +58,7 @@ def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], resul
         heads=plain(probing.head_scores),
         baselines=plain(probing.baselines),
         distillation=plain(probing.distillation),
+        finetuning=plain(tuning),
         spectral=plain(trained.spectral) if trained else {},
         recoverability=plain(trained.recoverability.clean()) if trained and trained.recoverability else {},
         champion=plain(registration.comparison) if registration else None,

@@ -14,6 +14,8 @@ from jepaflow.configs.support.files import write_atomically
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
+from jepaflow.models.objectives.supervised import LabelSpec, Supervised
+from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.run.environment import Environment, sites_at_once
 
@@ -43,6 +45,7 @@ class Run(Value):
     """`active` are the sites that have training samples; `local_steps` is what each takes in a round.
 
     A fit is a run with no rounds. Its `preface` says why it stands in for a training, if it does.
+    A run's fine-tuning stage is a run too, which learns `labels`.
     """
 
     format: int = 1
@@ -55,6 +58,7 @@ class Run(Value):
     parameters: int
     starting_point: StartingPoint | None = None
     preface: str | None = None
+    labels: tuple[LabelSpec, ...] = ()
 
     @property
     def is_fit(self) -> bool:
@@ -72,7 +76,13 @@ class Run(Value):
         return self.local_steps * max(2, min(self.config.train.batch_size, self.data.sites[site].train.count))
 
     def untrained(self) -> Objective:
-        return build_objective(self.config, self.data.spec)
+        objective = build_objective(self.config, self.data.spec)
+        return Supervised(objective, self.labels, self.config.views) if self.labels else objective
+
+
+def finetuning_folder(folder: RunFolder) -> RunFolder:
+    """With an id of its own, under which remote sites keep their state."""
+    return RunFolder(folder.path / "finetuning" / name_of(folder.id, "finetuning"))
 
 
 def save_run(folder: RunFolder, run: Run) -> None:

@@ -31,6 +31,7 @@ class Summary(Value):
     heads: list[Fields] = []
     baselines: list[Fields] = []
     distillation: list[Fields] = []
+    finetuning: Fields | None = None
     spectral: Fields
     recoverability: Fields
     champion: Fields | None

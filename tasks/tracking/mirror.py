@@ -20,7 +20,7 @@ from jepaflow.configs.support.credentials import without_credentials
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.retries import patience, retry_on_outage
 from jepaflow.configs.support.workspace import RunFolder, Workspace
-from jepaflow.tasks.run.description import Run, load_run
+from jepaflow.tasks.run.description import Run, finetuning_folder, load_run
 from jepaflow.tasks.run.journal import RoundEvaluation, RoundRecord, read_journal
 from jepaflow.tasks.run.summary import Summary
 from jepaflow.tasks.sharding.store import Store, check_store
@@ -125,6 +125,8 @@ class Mirror:
             manifest = Store(str(folder.store)).manifest(history[-1].result)
             client.log_text(folder.id, manifest.model_dump_json(indent=1), "manifest.json")
             self._log(history[-1], _final_metrics(summary))
+            for record in read_journal(finetuning_folder(folder))[1:]:
+                self._log(record, {"finetuning/loss": record.metrics.get("loss")})
         client.log_text(folder.id, summary.model_dump_json(indent=1), "summary.json")
         for path in (folder.report, folder.faults):
             client.log_artifact(folder.id, str(path))

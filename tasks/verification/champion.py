@@ -168,7 +168,9 @@ def _sides(ours: ComparedModel, theirs: ComparedModel, data: PreparedData, execu
 
     if ours.model.spec.rate and ours.model.spec.channels != theirs.model.spec.channels:
         raise NotComparable("it takes other channels")  # and a record's side of the split follows from their values
-    sides = (ours.model, prepared_for(ours.model)), (theirs.model, prepared_for(theirs.model))
+    # The first model's config says which labels are scored.
+    first = ours.model.as_finetuned() if theirs.model.config.verification.finetuned else ours.model
+    sides = (first, prepared_for(ours.model)), (theirs.model, prepared_for(theirs.model))
     if len({tuple(site.holdout.count for site in prepared.sites) for _, prepared in sides}) > 1:
         raise NotComparable("it cuts this data into other samples")
     return sides

@@ -11,7 +11,7 @@ from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.objectives.adapt import Adapt
 from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.evaluation.agreement import Agreement
-from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.evaluation.candidate import candidate_of, final_candidate
 from jepaflow.tasks.evaluation.evaluate import Evaluation
 from jepaflow.tasks.evaluation.held_out import RETRIEVAL
 from jepaflow.tasks.evaluation.probes import Probing
@@ -59,8 +59,12 @@ def verify(
     probe_gain: Gain | None,
     findings: Sequence[Finding],
     over_start: Gain | None = None,
+    finetuned: bool = False,
 ) -> Verification:
-    """`start` has the weights that training began from. Where those were trained too, `over_start` is the gain."""
+    """`start` has the weights that training began from. Where those were trained too, `over_start` is the gain.
+
+    An objective that was `finetuned` after `trained` was measured is judged by labels, not by those measures.
+    """
     held_out = trained.held_out
     gain, structure, remark = (probe_gain, [], None) if probe_gain else _without_labels(trained, untrained)
     min_rank = max(MIN_RANK, MIN_RANK_SHARE * untrained.spectral.rankme)
@@ -74,7 +78,7 @@ def verify(
         _finite(objective.state_dict()),
         encoder_moved(objective.embedder(), start.embedder()),
         _no_critical(findings),
-        *(_at_least(*check, samples=held_out.samples) for check in measured),
+        *(_at_least(*check, samples=held_out.samples) for check in measured if not finetuned),
         *structure,
         # A frozen model as published is worth serving, and is served if the labels prefer it.
         *([] if isinstance(objective, Adapt) else [gain_check(gain)]),
@@ -165,14 +169,17 @@ def run_gate(
     executor: Executor,
 ) -> Verification:
     run, history = load_run(folder), read_journal(folder)
-    candidate = candidate_of(folder, run, history[-1])
+    candidate, pretrained = final_candidate(folder, run, history[-1]), candidate_of(folder, run, history[-1])
     start, over_start = candidate.untrained(), None
     if run.starting_point:
-        start = candidate.model_copy(update={"weights": history[0].result})
+        start = pretrained.model_copy(update={"weights": history[0].result})
         scratch = str(folder.scratch)
         paired = PairedComparison((candidate, run.data), (start, run.data), scratch, run.environment.threads, executor)
         over_start = paired.gain()
-    verification = verify(candidate.load(), start.load(), trained, untrained, probe_gain, findings, over_start)
+    finetuned = candidate != pretrained
+    verification = verify(
+        candidate.load(), start.load(), trained, untrained, probe_gain, findings, over_start, finetuned
+    )
     if not trained.absent:
         return verification
     reason = f"Not measured at {listed(trained.absent)}: no answer came, or too few samples are held out there."

@@ -9,6 +9,7 @@ from jepaflow.tasks.evaluation.probes import Probing
 from jepaflow.tasks.evaluation.scores import Gain
 from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.run.executor import Executor
+from jepaflow.tasks.verification.finetuning import Finetuning, judge_stage, open_stage
 from jepaflow.tasks.verification.gate import Verification, run_gate, verify_heads
 
 
@@ -27,3 +28,13 @@ def verify_model(
 @task(name="verify-heads", cache_policy=NO_CACHE)
 def verify_fit(probing: Probing) -> Verification:
     return verify_heads(probing)
+
+
+@task(name="open-fine-tuning", cache_policy=NO_CACHE)
+def open_finetuning(folder: RunFolder, executor: Executor) -> RunFolder | Finetuning:
+    return open_stage(folder, executor)
+
+
+@task(name="judge-fine-tuning", cache_policy=NO_CACHE)
+def judge_finetuning(folder: RunFolder, executor: Executor) -> Finetuning:
+    return judge_stage(folder, executor)

@@ -18,6 +18,7 @@ from jepaflow.models.frozen.store import FrozenDescription, store_frozen
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Role
 from jepaflow.models.objectives.registry import OBJECTIVES, build_objective
+from jepaflow.models.objectives.supervised import LabelSpec, Supervised
 
 SPECS = {
     "image": InputSpec(kind="image", channels=("grey",), size=(16, 16), mean=(0.4,), std=(0.3,), bounds=(0, 1)),
@@ -105,6 +106,23 @@ def test_gradients_reach_every_trainable_tensor_and_no_ema_one(build, spec):
         take_step(objective, batch_for(spec), seed)
     reached = {name for name, tensor in objective.named_parameters() if tensor.grad is not None and tensor.grad.any()}
     assert reached == {name for name, role in objective.roles().items() if role == Role.TRAINABLE}
+
+
+def test_fine_tuning_trains_the_served_encoder_and_nothing_else_of_it(build, spec):
+    labels = [LabelSpec(target="class", classes=2), LabelSpec(target="number", classes=0, unit=2)]
+    objective, batch = Supervised(build(), labels, Config().views).train(), batch_for(spec)
+    y = (
+        torch.stack([torch.arange(SAMPLES) % 2, torch.arange(SAMPLES)], 1)
+        .float()
+        .index_fill(0, torch.tensor(0), torch.nan)
+    )
+    labelled = Batch({**batch.tensors, "y": y, "weight": y.isfinite().float()}, batch.ids, batch.groups)
+    before, embeddings = objective.weights(), objective.eval().embedder()(batch.x)[0]
+    for seed in range(3):
+        assert take_step(objective.train(), labelled, seed).loss.isfinite()
+    moved = {name for name, tensor in objective.weights().items() if not tensor.equal(before[name])}
+    assert moved == {name for name, role in objective.roles().items() if role == Role.TRAINABLE}
+    assert not objective.eval().embedder()(batch.x)[0].equal(embeddings)
 
 
 def test_learning_moves_every_embedder(build, spec):
