@@ -48,7 +48,7 @@ lint:
 # mypy does not follow package-dir, so it gets a tree of links in the installed shape.
 types:
 	rm -rf build/types/jepaflow && mkdir -p build/types/jepaflow
-	cd build/types/jepaflow && ln -s ../../../jepaflow/*.py ../../../jepaflow/cli ../../../jepaflow/serving ../../../configs ../../../flows ../../../models ../../../tasks .
+	cd build/types/jepaflow && ln -s ../../../jepaflow/*.py ../../../jepaflow/*/ ../../../configs ../../../flows ../../../models ../../../tasks .
 	cd build/types && $(BIN)/mypy --config-file ../../pyproject.toml -p jepaflow
 
 docs: install

@@ -4,8 +4,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from jepaflow.cli.result import DONE, FAILED_CHECKS, Result
-from jepaflow.cli.run import Repeated
+from jepaflow.cli.result import DONE, FAILED_CHECKS, Repeated, Result
 
 if TYPE_CHECKING:
     from rich.console import Group

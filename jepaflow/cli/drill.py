@@ -3,8 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
-from jepaflow.cli.result import Result
-from jepaflow.cli.run import Repeated
+from jepaflow.cli.result import Repeated, Result
 
 if TYPE_CHECKING:
     from rich.console import Group

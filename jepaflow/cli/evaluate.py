@@ -1,7 +1,6 @@
 """`jepaflow evaluate`."""
 
-from jepaflow.cli.result import Result
-from jepaflow.cli.run import Repeated
+from jepaflow.cli.result import Repeated, Result
 from jepaflow.configs.support.errors import InputError
 
 SETTABLE = ("data", "views", "verification", "spectral.timesteps", "spectral.attributes", "spectral.max_samples")

@@ -1,7 +1,7 @@
 """`jepaflow fit`."""
 
-from jepaflow.cli.result import Result
-from jepaflow.cli.run import Repeated, reported
+from jepaflow.cli.result import Repeated, Result
+from jepaflow.cli.run import reported
 
 
 def fit(model: str, /, *, data: Repeated = (), set: Repeated = ()) -> Result:

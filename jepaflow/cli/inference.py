@@ -108,7 +108,9 @@ def _cells(values: np.ndarray) -> list[str]:
     return ["" if math.isnan(value) else f"{value:.{digits}g}" for value in values.tolist()]
 
 
-def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal: str | None = None, set: Repeated = ()) -> Result:
+def embed(
+    model: str, input: str, /, *, out: Path, tokens: bool = False, signal: str | None = None, set: Repeated = ()
+) -> Result:
     """Embed images or recordings with a registered or a published model.
 
     Parameters
@@ -122,13 +124,9 @@ def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal:
     tokens
         Also write each patch's features, as `tokens`.
     signal
-<<<<<<< HEAD
         For recordings: one group of channels alone, such as ppg.
-=======
-        For recordings: ecg, ppg or both.
     set
         KEY=VALUE, for how the input is read, such as data.range=[0,4095] or data.exclude=masks.
->>>>>>> 67ccec6 (Predict for a whole volume, series or record, and let embed and predict state a range)
     """
     check_destination(out, input)
     from jepaflow.model import Model, with_input_keys
@@ -143,7 +141,9 @@ def embed(model: str, input: str, /, *, out: Path, tokens: bool = False, signal:
     return Result(data, f"Wrote {counter.samples:,} embeddings of {features} features to {out}.")
 
 
-def predict(model: str, input: str, /, *, out: Path, target: str | None = None, whole: bool = False, set: Repeated = ()) -> Result:
+def predict(
+    model: str, input: str, /, *, out: Path, target: str | None = None, whole: bool = False, set: Repeated = ()
+) -> Result:
     """Label images or recordings with a registered model.
 
     Parameters
@@ -174,7 +174,9 @@ def predict(model: str, input: str, /, *, out: Path, target: str | None = None, 
         raise published_has_no_head(model)
     stored, counter = with_input_keys(load_model(model), set), Counter()
     head, findings = stored.predictor(target), stored.findings(target)
-    write_csv(out, counter.follow(Model(stored, counter.on_file).predictions(input, target=target, whole=whole)), head.classes)
+    write_csv(
+        out, counter.follow(Model(stored, counter.on_file).predictions(input, target=target, whole=whole)), head.classes
+    )
     data = {
         "out": str(out),
         "samples": counter.samples,

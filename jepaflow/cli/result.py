@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
 
 from jepaflow.configs.support.errors import InputError
 
 DONE, FAILED, BAD_INPUT, FAILED_CHECKS = 0, 1, 2, 3
+Repeated = Annotated[tuple[str, ...], Parameter(json_list=False)]
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,13 @@
 """`jepaflow run`, with its verdict for the terminal, and `jepaflow config`."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated
 
-from cyclopts import Parameter
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Result
+from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Repeated, Result
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import printable
 from jepaflow.tasks.report.wording import (
@@ -25,7 +23,6 @@ from jepaflow.tasks.report.wording import (
 )
 from jepaflow.tasks.run.summary import Summary
 
-Repeated = Annotated[tuple[str, ...], Parameter(json_list=False)]
 EXIT_CODES = {"rejected": FAILED_CHECKS, "aborted": FAILED_CHECKS, "failed": FAILED}
 
 
@@ -44,7 +41,7 @@ def run(
     Parameters
     ----------
     config
-        A preset (digits, images, fashion-mnist, ijepa, signals, ecg-ppg, spectral), a YAML file, or an earlier run.
+        A preset (digits, adapt, images, fashion-mnist, ijepa, signals, ecg-ppg, spectral), a YAML file, or an earlier run.
     data
         The data: a folder or a file. May be repeated.
     set

@@ -4,8 +4,7 @@ import importlib
 import shlex
 from typing import TYPE_CHECKING
 
-from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Result
-from jepaflow.cli.run import Repeated
+from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Repeated, Result
 from jepaflow.configs.support.errors import InputError
 
 if TYPE_CHECKING:

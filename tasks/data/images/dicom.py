@@ -54,7 +54,7 @@ def read(path: Openable) -> Pictures:
         # Without a window, an inverted image is turned over within all that its bits can hold.
         has_window = grey and (frames[0].has_window or (inverted and not plain))
     if not fits:
-        raise ValueError(f"it is past the limit of {MAX_FILE_VALUES:,} values or {MAX_FRAMES:,} frames in one DICOM file")
+        raise ValueError(f"it is past the limit of {MAX_FILE_VALUES:,} values or {MAX_FRAMES:,} frames a DICOM file")
     frames.sort(key=lambda frame: frame.position)
     dtype = np.dtype(np.min_scalar_type(2**bits - 1) if plain else np.float32)
 
