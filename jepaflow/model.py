@@ -14,6 +14,7 @@ from jepaflow.configs.loading import Overrides, load_config, parse_overrides
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import counted
+from jepaflow.models.inference import inference
 from jepaflow.tasks.data.inputs import OnFile, Source, read_inputs
 from jepaflow.tasks.evaluation.multi_label import MultiLabel
 from jepaflow.tasks.evaluation.novelty import embed_with_features, is_much
@@ -66,7 +67,7 @@ class Model:
         """`embed`, a few hundred rows at a time: `embeddings`, `tokens`, `names`, and the times of windows."""
         card, embedder = self._stored.card, self._stored.embedder(signal)
         for chunk in read_inputs(source, card.spec, card.config.data, embedder.channels, self._on_file):
-            with torch.no_grad():
+            with inference():
                 embeddings, tokens = embedder(torch.from_numpy(chunk.x))
             yield {"embeddings": embeddings.numpy(), "tokens": tokens.numpy(), **chunk.columns}
 

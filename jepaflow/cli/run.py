@@ -41,7 +41,7 @@ def run(
     Parameters
     ----------
     config
-        A preset (digits, adapt, images, fashion-mnist, ijepa, signals, ecg-ppg, spectral), a YAML file, or an earlier run.
+        A preset (digits, adapt, images, signals, ecg-ppg, fashion-mnist, ijepa, spectral), a YAML file or a past run.
     data
         The data: a folder or a file. May be repeated.
     set

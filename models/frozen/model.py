@@ -13,6 +13,7 @@ from jepaflow.configs.support.retries import busy
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.frozen.cache import FeatureCache, key_of, open_cache
 from jepaflow.models.frozen.store import frozen_description
+from jepaflow.models.inference import inference
 from jepaflow.models.inputs import InputSpec
 
 # Values in a pass, about 16 images of 112 pixels: a CPU is fastest while the activations stay in its cache.
@@ -65,10 +66,9 @@ class FrozenModel(nn.Module):
     def uncached(self, ids: Sequence[int], view: str) -> int:
         return len(self._cache.missing([key_of(f"{sample} {view}".encode()) for sample in ids]))
 
-    @torch.no_grad()
     def compute(self, x: Tensor) -> Tensor:
         network, size = self.shared_network(x.device), PASS_VALUES.get(x.device.type, GPU_PASS_VALUES) // x[0].numel()
-        with busy(), RUNNING, torch.autocast(x.device.type, enabled=False):
+        with busy(), RUNNING, inference(), torch.autocast(x.device.type, enabled=False):
             return torch.cat([self.run(network, part) for part in x.float().split(max(1, size))])
 
     def samples_a_second(self, device: torch.device) -> float:
@@ -90,7 +90,7 @@ def _slot(digest: str, spec: InputSpec, device: torch.device) -> list[nn.Module]
     return []
 
 
-@torch.no_grad()
+@inference()
 def samples_a_second(network: Callable[[Tensor], Tensor], spec: InputSpec, device: torch.device) -> float:
     """On noise, after a first batch that loads whatever has to be loaded."""
     x, count = torch.rand(TIMED_BATCH, *spec.shape, generator=torch.Generator().manual_seed(0)).to(device), 0

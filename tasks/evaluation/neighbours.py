@@ -35,6 +35,7 @@ def nearest_neighbours(candidate: Candidate, data: PreparedData) -> list[list[Pi
     closest = np.argsort(-asked @ known.T / (np.linalg.norm(known, axis=1) + 1e-12))[:, :NEIGHBOURS]
 
     def pictures(pool: Pool) -> list[Picture]:
-        return list(map(Picture, pool.names(), sample_pictures(next(pool.inputs()).numpy(), data.spec)))
+        x = pool.batch(np.arange(len(pool))).x.numpy()
+        return list(map(Picture, pool.names(), sample_pictures(x, data.spec)))
 
     return [[query, *pictures(gallery.take(row))] for query, row in zip(pictures(queries), closest, strict=True)]

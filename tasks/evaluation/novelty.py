@@ -17,6 +17,7 @@ from torch.nn import functional
 
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.adapted import Adapted
+from jepaflow.models.inference import inference
 from jepaflow.models.statistics.moments import Moments
 from jepaflow.tasks.data.prepared import PreparedData, SiteData
 from jepaflow.tasks.data.samples import Samples
@@ -109,7 +110,7 @@ def is_much(unfamiliar: int, samples: int) -> bool:
     return bool(unfamiliar > 0 and unfamiliar >= (MANY if unlikely else MOST) * samples)
 
 
-@torch.no_grad()
+@inference()
 def embed_with_features(embedder: Embedder, x: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The embeddings, and what the detector reads.
 

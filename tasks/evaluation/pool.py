@@ -9,11 +9,13 @@ import torch
 
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
+from jepaflow.models.inference import inference
 from jepaflow.tasks.data.labels.suggested import Reason
 from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.data.samples import Samples
 
-BATCH_SIZE = 128
+# A batch has at most so many samples and values. That is 16 images of 224 pixels, whose activations fit a small GPU.
+MAX_BATCH_SIZE, MAX_BATCH_VALUES = 128, 2_500_000
 
 
 @dataclass(frozen=True)
@@ -62,14 +64,21 @@ class Pool:
         ids, groups = torch.cat([piece.ids for piece in pieces]), torch.cat([piece.groups for piece in pieces])
         return Batch(tensors, ids[back], groups[back])
 
-    def inputs(self) -> Iterator[torch.Tensor]:
-        for start in range(0, len(self), BATCH_SIZE):
-            yield self.batch(np.arange(start, min(start + BATCH_SIZE, len(self)))).x
+    @property
+    def batch_size(self) -> int:
+        values = self.batch(np.arange(1)).x.numel() if len(self) else 1
+        return max(1, min(MAX_BATCH_SIZE, MAX_BATCH_VALUES // values))
 
-    @torch.no_grad()
+    def inputs(self) -> Iterator[torch.Tensor]:
+        size = self.batch_size
+        for start in range(0, len(self), size):
+            yield self.batch(np.arange(start, min(start + size, len(self)))).x
+
     def embed(self, embedder: Embedder) -> np.ndarray:
         device = next(embedder.parameters()).device
-        embeddings = torch.empty(len(self), embedder.features)
-        for rows, x in zip(embeddings.split(BATCH_SIZE), self.inputs(), strict=False):
-            rows.copy_(embedder(x.to(device))[0])
+        embeddings, done = torch.empty(len(self), embedder.features), 0
+        for x in self.inputs():
+            with inference():
+                embeddings[done : done + len(x)] = embedder(x.to(device))[0].cpu()
+            done += len(x)
         return embeddings.numpy()

@@ -19,7 +19,7 @@ from jepaflow.tasks.data.labels.suggested import LABEL, NAME, REASON, TIMES
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.evaluation.pool import BATCH_SIZE, Pool
+from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.labelling.choosing import choose, doubted_labels, placed
 from jepaflow.tasks.labelling.page import Gallery, check_page, write_page
 from jepaflow.tasks.labelling.table import check_replaceable, extend_table, write_table
@@ -121,7 +121,7 @@ def _classes(data: PreparedData) -> list[str]:
 def _embedded(stored: StoredModel, pool: Pool) -> np.ndarray:
     """Through the objective's own embedder, which reads a frozen model's features from the cache."""
     embedder, console = stored.objective.to(choose_device("auto")).embedder(), Console(stderr=True)
-    batches = np.array_split(np.arange(len(pool)), math.ceil(len(pool) / BATCH_SIZE))
+    batches = np.array_split(np.arange(len(pool)), math.ceil(len(pool) / pool.batch_size))
     shown = track(batches, "Embedding…", console=console, transient=True, disable=not console.is_terminal)
     embeddings = np.concatenate([pool.take(rows).embed(embedder) for rows in shown])
     if not np.isfinite(embeddings).all():

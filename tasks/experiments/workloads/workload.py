@@ -21,7 +21,7 @@ from jepaflow.models.objectives.classifier import Classifier
 from jepaflow.models.objectives.registry import build_objective, drawing_weights
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.data.prepared import PreparedData, Target
-from jepaflow.tasks.evaluation.pool import BATCH_SIZE
+from jepaflow.tasks.evaluation.pool import MAX_BATCH_SIZE
 from jepaflow.tasks.evaluation.probes import one_blas_thread
 from jepaflow.tasks.evaluation.protocol import Protocol
 from jepaflow.tasks.experiments.algoperf.facade import set_dropout
@@ -121,8 +121,8 @@ class Workload:
             batch = split.batch(places[: self.config.train.batch_size]).to(device)
             return {"loss": objective(batch, torch.Generator().manual_seed(0)).loss.item()}
         loss = right = 0.0
-        for start in range(0, len(split), BATCH_SIZE):
-            batch = split.batch(places[start : start + BATCH_SIZE]).to(device)
+        for start in range(0, len(split), MAX_BATCH_SIZE):
+            batch = split.batch(places[start : start + MAX_BATCH_SIZE]).to(device)
             outcome = objective(batch, torch.Generator())
             loss += outcome.loss.item() * len(batch)
             right += (outcome.logits.argmax(1) == batch.tensors["y"]).sum().item()
