@@ -177,12 +177,12 @@ def unseen_class(_: DataSet, embeddings: Embeddings) -> None:
         is_rare = shuffled.known == rare
         others = np.flatnonzero(~is_rare)
         rows = np.sort(
-            np.r_[others, np.random.default_rng(0).choice(np.flatnonzero(is_rare), len(others) // 99, False)]
+            np.r_[others, np.random.default_rng(rare).choice(np.flatnonzero(is_rare), len(others) // 99, False)]
         )
         labels = np.where(np.isin(rows, others[:50]), shuffled.known[rows], np.nan)
         picked = choose(placed(shuffled.pool["network"][rows]), labels, np.isnan(labels), 25, has_classes=True)
-        hits["suggested"] += is_rare[rows[list(picked)]].any()
-        hits["random"] += is_rare[rows[np.isnan(labels)][:25]].any()
+        hits["suggested"] += int(is_rare[rows[list(picked)]].any())
+        hits["random"] += int(is_rare[rows[np.isnan(labels)][:25]].any())
     print(f"  of {shuffled.classes} rare classes, a batch of 25 holds one: {hits}")
 
 

@@ -79,7 +79,7 @@ class Validated:
 
     @property
     def protocol(self) -> str:
-        return "cross-validated" if self.fold_heads else "held out"
+        return "cross-validated" if len(self.fold_heads) > 1 else "held out"
 
     def gain_over(self, theirs: "Validated") -> Gain:
         return self.scores.gain_over(theirs.scores, self._title)
@@ -108,6 +108,10 @@ class InMemory:
     standardise: bool = True
     unlabelled: Callable[[], Mapping[str, Clusters]] = dict
 
+    @property
+    def finetuned(self) -> bool:
+        return self.labelled.finetuned
+
     def counts(self) -> Iterable[Tensors]:
         return [self.labelled.counts()]
 
@@ -125,6 +129,7 @@ class AtSites:
     requests: Mapping[str, EvaluationRequest]
     executor: Executor
     store: Store
+    finetuned: bool = False
 
     @property
     def standardise(self) -> bool:
@@ -171,7 +176,7 @@ def cross_validate(
     """By name, for each target that has enough labels. Each fold is scored by a head fitted on the others.
 
     So is the choice made among feature sets, and of self-training, except that a `baseline` gets its best in hindsight.
-    A head that is `given` is scored as it is, on its own target only.
+    A head that is `given` is scored as it is, on its own target only. After fine-tuning, only the hold-out counts.
     """
     replies = list(sites.counts())
     counts = {place: np.sum([reply[str(place)].numpy() for reply in replies], 0) for place in range(len(targets))}
@@ -202,6 +207,8 @@ def cross_validate(
             whole[part], heads[part] = refined.pop(NO_FOLD), refined
     if not heads:
         return {}
+    if sites.finetuned:
+        heads |= {part: {HELD_OUT: each[HELD_OUT]} for part, each in heads.items() if not part.use.startswith(WITHOUT)}
     for part in (part for part in whole if any(f"{part.place}/chosen" in reply for reply in replies)):
         heads[part._replace(use=RANDOM)] = heads[part]
     by_class, scores, sharpness = _scored(sites, targets, heads, counts)
@@ -380,7 +387,8 @@ def validate_at_sites(
     failures: dict[str, SiteFailure] = {}
     quorum = at_least(config.federation.quorum, len(sites))
     while sites and targets:
-        asked = [AtSites({site: each[site] for site in sorted(sites)}, executor, store) for each in requests]
+        answering = ({site: each[site] for site in sorted(sites)} for each in requests)
+        asked = [AtSites(each, executor, store, config.verification.finetuned) for each in answering]
         try:
             found = [
                 _by_old_jobs(at, targets, head)

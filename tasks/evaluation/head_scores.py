@@ -140,7 +140,7 @@ def head_findings(
             "measured that without them.",
             fix=Fix(text=f"Label about {MIN_DECISIVE_LABELS} samples."),
         )
-    if heads[0].protocol == "held out":
+    if not heads[0].fold_heads:
         yield Finding(
             cause="not_cross_validated",
             severity="info",

@@ -94,7 +94,8 @@ class Labelled:
     """The labelled samples of a site, or of all the sites that the coordinator can read.
 
     `labels` and `fitted` have a row for each target. No head is fitted on a label that is not `fitted`.
-    `chosen` marks the samples that `suggest` did not draw at random.
+    `chosen` marks the samples that `suggest` did not draw at random. If the encoder was `finetuned`, it was trained on
+    the labels that are not held out.
     """
 
     targets: Sequence[Target]
@@ -105,6 +106,7 @@ class Labelled:
     fewest: int = 1
     site: str = ""
     chosen: np.ndarray | None = None
+    finetuned: bool = False
 
     @functools.cached_property
     def folds(self) -> np.ndarray:

@@ -164,7 +164,7 @@ def as_labelled(protocols: Sequence[Protocol], held_out: np.ndarray) -> Labelled
     fitted = np.array([~held_out | (protocol.name != "held out") for protocol in protocols])
     labels = np.array([protocol.labels for protocol in protocols])
     targets, first = [protocol.target for protocol in protocols], protocols[0]
-    return Labelled(targets, labels, first.groups, held_out, fitted, chosen=first.chosen)
+    return Labelled(targets, labels, first.groups, held_out, fitted, chosen=first.chosen, finetuned=first.finetuned)
 
 
 def validate_heads(

@@ -53,6 +53,7 @@ class Protocol:
     splits: tuple[Split, ...]
     labels_per_class: int
     chosen: np.ndarray | None = None
+    finetuned: bool = False
 
     @property
     def classify(self) -> bool:
@@ -146,16 +147,22 @@ def nearest(known: np.ndarray, labels: np.ndarray, new: np.ndarray, classify: bo
 def choose_protocol(
     target: Target, labels: np.ndarray, groups: np.ndarray, held_out: np.ndarray, config: VerificationConfig
 ) -> Protocol | None:
-    """The hold-out where it has enough labels, else cross-validation by group, else None: too few to probe."""
+    """The hold-out where it has enough labels, else cross-validation by group, else None: too few to probe.
+
+    A fine-tuned encoder has seen all other labels, so it has only the hold-out.
+    """
     labelled = ~np.isnan(labels)
     distinct, place = np.unique(groups[labelled], return_inverse=True)
     if labelled.sum() < MIN_LABELS or len(distinct) < FOLDS or np.ptp(labels[labelled]) == 0:
         return None
     known, new = np.flatnonzero(labelled & ~held_out), np.flatnonzero(labelled & held_out)
     groups_a_side = min(len(set(groups[side])) for side in (known, new))
-    if len(new) >= MIN_HELD_OUT and groups_a_side >= FOLDS and len(known) >= MIN_LABELS:
+    needed = MIN_LABELS if config.finetuned else MIN_HELD_OUT
+    if len(new) >= needed and groups_a_side >= FOLDS and len(known) >= MIN_LABELS:
         name, splits = "held out", [(known, new)]
+    elif config.finetuned:
+        return None
     else:
         rows, fold = np.flatnonzero(labelled), place % FOLDS
         name, splits = "cross-validated", [(rows[fold != each], rows[fold == each]) for each in range(FOLDS)]
-    return Protocol(target, name, labels, groups, tuple(splits), config.labels_per_class)
+    return Protocol(target, name, labels, groups, tuple(splits), config.labels_per_class, finetuned=config.finetuned)

@@ -32,6 +32,8 @@ MAX_TABLE_BYTES = 512 << 20  # unpacked
 MAX_ROWS = 10_000_000
 MAX_CELLS = 50_000_000
 MAX_COLUMNS = 2_000
+# Excel may write empty cells up to its last column.
+MAX_SEPARATORS_IN_ROW = 16_384
 MAX_JSON_LINE = 16 << 20
 TITLE_ROWS = 30  # how far down the header may be
 ID_HEADING = re.compile(r"((image|img|file|record|recording|sample|picture|photo) ?)?(id|name|path|file ?name|file)?")
@@ -212,7 +214,8 @@ def _checked_separator(path: Path, encoding: str) -> str:
         separator, size, rows, cells = separator_of(text), 0, 0, 0
         while text:
             size, rows, cells = size + len(text), rows + text.count("\n"), cells + text.count(separator)
-            if size > MAX_TABLE_BYTES or rows > MAX_ROWS or rows + cells > MAX_CELLS:
+            too_wide = text.count(separator) > MAX_SEPARATORS_IN_ROW * (text.count("\n") + 1)
+            if too_wide or size > MAX_TABLE_BYTES or rows > MAX_ROWS or rows + cells > MAX_CELLS:
                 raise _too_large(path)
             text = file.read(1 << 22)
     return separator

@@ -93,7 +93,7 @@ class Recordings(Modality):
     def layout(self, surveys: Sequence[list[Any]], spec: InputSpec | None) -> Layout:
         rate, size = self.config.rate, (round(self.config.window * self.config.rate),)
         if spec is None:
-            records = [[entry for entry in survey if isinstance(entry, list)] for survey in surveys]
+            records = [[tuple(entry) for entry in survey if isinstance(entry, list)] for survey in surveys]
             channels = model_channels(self.config, records) or ECG_AND_PPG  # with none, decoding says what files hold
             spec = InputSpec(kind="signal", channels=channels, size=size, mean=(), std=(), rate=rate)
         settings = self.config.model_dump(mode="json", exclude={"rate", "window"}) | {"quality": LIMITS}

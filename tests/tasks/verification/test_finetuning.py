@@ -35,7 +35,7 @@ def with_labels(folder, labels):
 
 def test_memorised_labels_are_not_scored_so_random_ones_gain_nothing(small_federation, tmp_path):
     changes = with_labels(tmp_path, np.random.default_rng(0).integers(3, size=200))
-    federation = small_federation(changes | {"finetune": {"steps": 300, "rounds": 2}}, sites=1, rounds=1).train()
+    federation = small_federation(changes | {"finetune": {"steps": 400, "rounds": 2}}, sites=1, rounds=1).train()
     stage, result = finetuned(federation)
     assert read_journal(stage)[-1].metrics["loss"] < 0.7 * np.log(3)
     assert not result.kept and result.gain.ours < 0.5
