@@ -70,6 +70,9 @@ def _unset(value: object) -> bool:
     return not value
 
 
+ClassName = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+
+
 class SourceConfig(Section):
     """One body of data: all of a run's, or one named site's."""
 
@@ -89,6 +92,9 @@ class SourceConfig(Section):
         (),
         exclude_if=_unset,
         description="Patterns for the names of files or folders to leave out, such as `*_mask.*`.",
+    )
+    classes: dict[ClassName, ClassName] = Field(
+        {}, exclude_if=_unset, description="New names for classes, such as `{lymphocytes: lymphocyte}`."
     )
 
 
@@ -117,6 +123,10 @@ class DataConfig(SourceConfig):
     )
 
     def at(self, site: SourceConfig) -> Self:
-        """With one site's own keys. The run's `range` holds where the site has none, and its `exclude` everywhere."""
-        shared = {"range": site.range or self.range, "exclude": tuple(dict.fromkeys(self.exclude + site.exclude))}
+        """With one site's own keys. The run's `range` and `classes` are defaults, and its `exclude` is added."""
+        shared = {
+            "range": site.range or self.range,
+            "exclude": tuple(dict.fromkeys(self.exclude + site.exclude)),
+            "classes": self.classes | site.classes,
+        }
         return self.model_copy(update={key: getattr(site, key) for key in SourceConfig.model_fields} | shared)

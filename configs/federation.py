@@ -1,6 +1,7 @@
 """Config: the sites, where their work runs, and how their updates become one model."""
 
 import math
+import operator
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +12,7 @@ from jepaflow.configs.section import Section
 from jepaflow.configs.sharding import check_url
 
 MAX_SITES = 10_000
+MIN_SECURE_SITES = 3
 KEY_PREFIX = "ed25519-"
 
 
@@ -30,6 +32,11 @@ def at_least(share: float, sites: int) -> int:
 class ScreeningConfig(Section):
     enabled: bool = Field(
         True, description="Screen updates, and roll back harmful rounds. Unreadable ones never count."
+    )
+    updates: bool | None = Field(
+        None,
+        exclude_if=lambda updates: updates is None,
+        description="Screen each site's update; by default, unless `secure` hides it.",
     )
     reference_samples: int = Field(256, ge=0, description="Training samples that the coordinator tries updates on.")
 
@@ -74,6 +81,42 @@ class FederationConfig(Section):
     )
     retries: int = Field(1, ge=0, description="Further attempts in a round for a site that died or hung.")
     workers: PositiveInt | None = Field(None, description="Sites that train at once; by default they fill the cores.")
+    secure: bool = Field(
+        False,
+        exclude_if=operator.not_,
+        description="Secure aggregation: the coordinator sees only totals over all remote sites.",
+    )
+    alone: bool = Field(
+        False,
+        exclude_if=operator.not_,
+        description="Also train a model at each site alone, to compare. `adapt` always does.",
+    )
+
+    @model_validator(mode="after")
+    def _totals_are_enough(self) -> Self:
+        if not self.secure:
+            return self
+        if self.site_count < MIN_SECURE_SITES:
+            raise ValueError(
+                f"secure: takes {MIN_SECURE_SITES} sites or more, or each could subtract its own part. Add sites"
+            )
+        single = {
+            "screening.updates": self.screening.updates,
+            "aggregator": self.aggregator != "fedavg",
+            "compression": self.compression != "none",
+            "fraction": self.fraction < 1,
+        }
+        for key in (key for key, wanted in single.items() if wanted):
+            raise ValueError(
+                f"{key}: {operator.attrgetter(key)(self)} cannot work with federation.secure, which shows only the "
+                "total over all sites. Remove one of the two"
+            )
+        return self
+
+    @property
+    def needed_share(self) -> float:
+        """Of the sites that are asked. Masks cancel only in the total over all."""
+        return 1.0 if self.secure else self.quorum
 
     @property
     def site_count(self) -> int:

@@ -74,6 +74,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _model_name_fits_a_uri(self) -> Self:
+        if self.model_name == "." or self.model_name.startswith(".."):
+            raise ValueError(f"registry.name: MLflow takes {self.model_name!r} for a path. Start it with a letter")
         if any(mark in self.model_name for mark in "/:@%#?"):
             raise ValueError(
                 f"registry.name: {self.model_name!r} cannot stand in a model URI. Choose one without / : @ % # ?"
@@ -91,6 +93,8 @@ class Config(Section):
             )
         if federation.mixing and federation.aggregator == "fedavg":
             raise ValueError("federation.mixing: needs a robust aggregator. Set federation.aggregator, or turn it off")
+        if federation.secure and self.runner.kind != "remote":
+            raise ValueError("federation.secure: is for remote sites, which hold their own keys. Set runner.store")
         return self
 
     @model_validator(mode="after")

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, Validati
 
 from jepaflow.configs.data import SourceConfig
 from jepaflow.configs.explain import explain
-from jepaflow.configs.federation import PublicKey
+from jepaflow.configs.federation import MIN_SECURE_SITES, PublicKey
 from jepaflow.configs.paths import anchor_paths
 from jepaflow.configs.section import Encoding, Section
 from jepaflow.configs.sharding import check_url
@@ -18,12 +18,21 @@ from jepaflow.configs.yaml_reader import read_yaml
 
 # A site's name is a folder in the bucket, and stands in its access policy.
 SITE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+PEER_KEY_PREFIX = "x25519-"
 
 
 def _site_name(name: str) -> str:
     if not re.fullmatch(SITE_NAME, name):
         raise ValueError("a site's name is up to 63 ASCII letters, digits, - and _")
     return name
+
+
+def _peer_key(text: str) -> str:
+    if not re.fullmatch(PEER_KEY_PREFIX + "[0-9a-f]{64}", text):
+        raise ValueError(
+            f"a peer key is {PEER_KEY_PREFIX} and 64 hexadecimal digits. That site's `site check` prints it"
+        )
+    return text
 
 
 class SiteSignals(Section):
@@ -52,10 +61,20 @@ class SiteTraining(Section):
 
 
 class Limits(Section):
-    fewest_samples: int = Field(10, ge=2)
+    fewest_samples: int = Field(10, ge=1)
     model_megabytes: PositiveFloat = 4000
     seconds: PositiveFloat | None = None
     threads: PositiveInt | None = None
+
+
+class SecureSettings(Section):
+    """`peers` are all the other sites, each with its `peer_key`. `share` is what may leave this site unmasked."""
+
+    peers: dict[Annotated[str, AfterValidator(_site_name)], Annotated[str, AfterValidator(_peer_key)]] = Field(
+        min_length=MIN_SECURE_SITES - 1
+    )
+    required: bool = True
+    share: tuple[Literal["statistics", "traces", "scores"], ...] = ()
 
 
 class SiteSettings(Section):
@@ -68,6 +87,7 @@ class SiteSettings(Section):
     train: SiteTraining = SiteTraining()
     limits: Limits = Limits()
     frozen_models: tuple[Annotated[str, Field(pattern="^[0-9a-f]{64}$")], ...] = ()
+    secure: SecureSettings | None = Field(None, exclude_if=lambda secure: secure is None)
 
     @model_validator(mode="after")
     def _store_is_a_url(self) -> Self:

@@ -15,6 +15,7 @@ from jepaflow.flows.runtime.endings import announce, run_name
 from jepaflow.flows.runtime.supervision import LiveRun, supervise
 from jepaflow.tasks.cleanup.skipping import NothingToDo
 from jepaflow.tasks.data.prepared import PreparedData
+from jepaflow.tasks.delivery.task import deliver
 from jepaflow.tasks.evaluation.task import measure_baselines, probe
 from jepaflow.tasks.federation.task import fault_report, prepare, shard_weights
 from jepaflow.tasks.registry.champion import champion_version
@@ -53,7 +54,8 @@ def fit_and_register(live: LiveRun) -> Results:
     findings = fault_report(folder, live.traces)
     verification = verify_fit(probing)
     registration = register_model(folder, executor, probing) if verification.passed else None
-    return Results(findings, {}, probing=probing, verification=verification, registration=registration)
+    results = Results(findings, {}, probing=probing, verification=verification, registration=registration)
+    return deliver(folder, executor, quote(results))  # type: ignore[call-overload]
 
 
 def fit_changed_labels(config: Config, data: PreparedData, executor: Executor) -> RunFolder | None:

@@ -5,6 +5,7 @@ from functools import partial
 from prefect import flow
 from prefect.states import State
 from prefect.task_runners import ThreadPoolTaskRunner
+from prefect.utilities.annotations import quote
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import RunFolder, Workspace
@@ -15,6 +16,7 @@ from jepaflow.flows.runtime.endings import announce, run_name
 from jepaflow.flows.runtime.launch import requested_config
 from jepaflow.flows.runtime.supervision import LiveRun, supervise
 from jepaflow.tasks.cleanup.skipping import Inputs
+from jepaflow.tasks.delivery.task import deliver
 from jepaflow.tasks.evaluation.task import cache_features, measure_baselines, probe
 from jepaflow.tasks.federation.task import fault_report, prepare, shard_weights
 from jepaflow.tasks.registry.task import check_drift, find_init, open_run, register_model
@@ -79,4 +81,5 @@ def train_and_register(live: LiveRun) -> Results:
     registration = register_model(folder, executor, probing) if verification.passed else None
 
     traces = live.traces.through(last.round)
-    return Results(findings, traces, trained, untrained, probing, neighbours, verification, registration, tuning)
+    results = Results(findings, traces, trained, untrained, probing, neighbours, verification, registration, tuning)
+    return deliver(folder, executor, quote(results))  # type: ignore[call-overload]

@@ -8,6 +8,7 @@ from jepaflow.flows.runtime.supervision import LiveRun
 from jepaflow.tasks.evaluation.candidate import Candidate, candidate_of
 from jepaflow.tasks.evaluation.evaluate import PERIODIC_SAMPLES, Evaluation, evaluation_requests
 from jepaflow.tasks.evaluation.task import evaluate_site, merge_sums
+from jepaflow.tasks.evaluation.totals import totalled, with_nonce
 from jepaflow.tasks.federation.attempts import was_down
 from jepaflow.tasks.federation.loop import is_last, run_rounds
 from jepaflow.tasks.federation.task import aggregate_and_reshard, screen_updates, train_site
@@ -55,8 +56,7 @@ def _measure(live: LiveRun, record: RoundRecord, candidate: Candidate, *, final:
         candidate, run.data, samples, run.environment.threads, str(folder.scratch), recover=recover
     )
     down = () if final or run.data.readable else {run.data.sites[site].name for site in was_down(record)}
-    asked = {
-        each.site.name: evaluate_site.submit(each, live.executor) for each in requests if each.site.name not in down
-    }
+    sent = with_nonce({each.site.name: each for each in requests if each.site.name not in down})
+    asked = {site: evaluate_site.submit(each, live.executor) for site, each in sent.items()}
     sums = answers("evaluate", {site: task.result() for site, task in asked.items()}, quorum_for(run.config, run.data))
-    return merge_sums(folder, record, sums, recover)
+    return merge_sums(folder, record, totalled(sent, sums), recover)

@@ -11,6 +11,7 @@ STAGES = [
     *(
         "experiments",
         "cleanup",
+        "delivery",
         "report",
         "labelling",
         "registry",

@@ -89,6 +89,9 @@ class RunFolder:
     def site_store(self, site: int) -> Path | str:
         return self._stored(f"sites/{site}/store")
 
+    def site_model(self, site: int) -> Path:
+        return self.path / "sites" / str(site) / "model"
+
     def trace(self, site: int, round_number: int) -> Path:
         return self.path / "sites" / str(site) / "traces" / f"round-{round_number:05}.json"
 

@@ -13,6 +13,7 @@ from jepaflow.configs.support.text import printable
 from jepaflow.tasks.report.wording import (
     DISTILLATION_COLUMNS,
     HEAD_COLUMNS,
+    SITE_COLUMNS,
     distillation_rows,
     finding_title,
     fix_command,
@@ -20,6 +21,7 @@ from jepaflow.tasks.report.wording import (
     probe_columns,
     probe_row,
     recall_lines,
+    site_rows,
 )
 from jepaflow.tasks.run.summary import Summary
 
@@ -100,6 +102,7 @@ def config(config: str | None = None, /, *, data: Repeated = (), set: Repeated =
 SEVERITY_STYLES = {"critical": "bold red", "warning": "bold yellow"}
 MAX_FINDINGS = 5
 MAX_RECALLS = 12
+MAX_SITES = 20
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
@@ -131,6 +134,8 @@ def verdict(summary: Summary) -> Group:
         parts.append(Text(summary.verification["checks"][-1]["reason"]))
     if remark := summary.verification.get("remark"):
         parts.append(Text(remark))
+    if any(site.get("n") for site in summary.sites):
+        parts.append(table(SITE_COLUMNS, site_rows(summary.sites, intervals=False)[:MAX_SITES]))
     if summary.distillation:
         parts.append(table(DISTILLATION_COLUMNS, distillation_rows(summary.distillation, summary.heads)))
     places = {"Model": summary.model_uri, "Report": summary.report, "Run": summary.run_id}

@@ -53,7 +53,7 @@ def init(
     from jepaflow.configs.site import site_settings
     from jepaflow.configs.support.files import write_atomically
     from jepaflow.configs.yaml_reader import dump_yaml
-    from jepaflow.tasks.remote.keys import create_key, public_text
+    from jepaflow.tasks.remote.keys import create_key, peer_key_text, public_text
 
     if not out.name or out.suffix == ".key":
         raise InputError(f"--out {out}: must name the config to write, such as site.yaml.")
@@ -66,11 +66,19 @@ def init(
     tree = {"name": name, "store": store, "coordinator": coordinator.strip(), "private_key": key_path.name}
     settings = site_settings(tree | {"data": {"source": source, "kind": kind}}, out.resolve().parent)
     written = settings.model_dump(mode="json", exclude={} if kind == "signal" else {"data": {"signals"}})
-    public = public_text(create_key(key_path))
+    private = create_key(key_path)
+    public, peer_key = public_text(private), peer_key_text(private)
     write_atomically(out, dump_yaml(written | {"private_key": key_path.name}))
     return Result(
-        {"name": name, "key": public, "config": str(out.resolve()), "private_key": str(key_path.resolve())},
+        {
+            "name": name,
+            "key": public,
+            "peer_key": peer_key,
+            "config": str(out.resolve()),
+            "private_key": str(key_path.resolve()),
+        },
         f"Wrote {out}, and the private key {key_path}, which stays here. Set labels, group and limits in {out}.\n"
+        f"For secure aggregation, send the other sites this line, for their secure.peers:\n\n  {name}: {peer_key}\n\n"
         f"Send the coordinator this line, for its federation.sites:\n\n  {name}: {{key: {public}}}",
     )
 
@@ -83,25 +91,30 @@ def check(file: Path = SITE_FILE, /) -> Result:
         file: The site's config; by default site.yaml.
     """
     from jepaflow.configs.site import load_site
-    from jepaflow.tasks.remote.keys import public_text, read_key
+    from jepaflow.tasks.remote.keys import peer_key_text, public_text, read_key
 
     site = load_site(file)
-    public = public_text(read_key(Path(site.private_key), NO_KEY))
+    private = read_key(Path(site.private_key), NO_KEY)
+    keys = {"key": public_text(private), "peer_key": peer_key_text(private)}
 
     from jepaflow.configs.support.text import listed, printable
+    from jepaflow.tasks.remote.secure import roster_of
     from jepaflow.tasks.remote.site_check import check_site
 
+    roster = roster_of(site, private)
     found = check_site(site)
     labels = [f"{label.name} ({listed(label.classes, 100) or 'a measurement'})" for label in found.labels]
     lines = [
         *map(printable, found.notes),
         f"Labels that a coordinator is told of: {listed(labels, 100) or 'none'}",
         f"Store: {site.store} can be listed, read and written",
-        f"Key: {public}",
+        f"Key: {keys['key']}",
+        f"Peer key: {keys['peer_key']}",
+        *([f"Roster: {roster.digest[:16]}, which must be the same at every site"] if roster else []),
         *(f"warning: {warning}" for warning in found.warnings),
-        f"{site.name} is ready to serve, on {found.device}.",
+        f"{site.name} is ready to serve, with jepaflow {found.release} on {found.device}.",
     ]
-    return Result({"status": "ready", "name": site.name, "key": public} | found.model_dump(), "\n".join(lines))
+    return Result({"status": "ready", "name": site.name} | keys | found.model_dump(), "\n".join(lines))
 
 
 @app.command(sort_key=3)

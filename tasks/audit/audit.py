@@ -127,6 +127,9 @@ def _check_rounds(folder: RunFolder, run: Run, history: Sequence[RoundRecord], r
     for number in range(first, len(history)):
         if history[number].outcome == "applied":
             yield recompute(folder, run, history[number - 1], history[number])
+    if run.config.federation.secure:
+        detail = "they are masked, so only their totals were screened and recomputed"
+        yield Check(subject="single updates", result="skipped", detail=detail)
     if obstacle := why_not_replayable(run) if replays else "not asked for":
         yield Check(subject="replay", result="skipped", detail=obstacle)
         return

@@ -15,6 +15,7 @@ from jepaflow.tasks.federation.update import pack
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.executor import SiteFailure
 from jepaflow.tasks.run.journal import Entry, RoundRecord
+from jepaflow.tasks.run.masking import MasksRemain
 from jepaflow.tasks.sharding.store import ShardError, Store
 from jepaflow.tasks.sharding.tensors import weights_hash
 from jepaflow.tasks.training.environment import current_environment
@@ -31,7 +32,7 @@ def recompute(folder: RunFolder, run: Run, before: RoundRecord, record: RoundRec
         recorded_state = store.manifest(record.server_state).weights_hash if record.server_state else weights_hash({})
     except ShardError:
         return check.model_copy(update={"result": "skipped", "detail": "an object that it needs cannot be read"})
-    except ValueError as error:
+    except (ValueError, MasksRemain) as error:
         return check.model_copy(update={"result": "altered", "detail": f"its updates cannot be aggregated: {error}"})
     if (weights_hash(weights), weights_hash(state)) != (record.weights_hash, recorded_state):
         return check.model_copy(update={"result": "altered", "detail": "its accepted updates give another result"})

@@ -1,8 +1,11 @@
 """Preparing one site's data where it lies, for a coordinator that cannot read it."""
 
+import importlib.metadata
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -15,13 +18,17 @@ from jepaflow.configs.support.retries import heartbeats
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.cache.selections import Chosen, read_selection, write_selection
-from jepaflow.tasks.data.labels.targets import NO_YES, is_finding, shared_labels
+from jepaflow.tasks.data.labels.targets import NO_YES, is_finding, merge_targets, shared_labels
 from jepaflow.tasks.data.prepare import prepare_data
-from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, SiteData, Target
+from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, Selection, SiteData, Target
+from jepaflow.tasks.data.site_profiles import with_profile
 
 
 class PrepareRequest(Value):
-    """`data` names the site's own source. With `targets`, those of all sites, its labels are numbered as they are."""
+    """`data` names the site's own source. With `targets`, those of all sites, its labels are numbered as they are.
+
+    With a `nonce`, a secure site sends its sums masked.
+    """
 
     site: str
     seed: int
@@ -31,12 +38,20 @@ class PrepareRequest(Value):
     targets: tuple[Target, ...] | None = None
     fewest: int = 1
     unattended: bool = False
+    nonce: str | None = None
+
+
+class OwnLabels(Value):
+    """All of a site's labels, with the classes that it does not name to the coordinator. They never leave it."""
+
+    labelled: Selection
+    targets: tuple[Target, ...]
 
 
 class PreparedSite(Value):
     """`sums` are of x and of x², by channel, over the training samples; there are none if `spec` needs none.
 
-    `deep` samples have more than 8 bits.
+    `deep` samples have more than 8 bits. A secure site sends the digest of its `roster`, and its sums `masked`.
     """
 
     format: int = 1
@@ -48,7 +63,10 @@ class PreparedSite(Value):
     sums: tuple[tuple[float, ...], ...]
     rule: HoldoutRule
     targets: tuple[Target, ...]
-    deep: bool = Field(False, exclude_if=lambda deep: not deep)
+    deep: bool = Field(False, exclude_if=operator.not_)
+    own: OwnLabels | None = Field(None, exclude_if=operator.not_)
+    roster: str = Field("", exclude_if=operator.not_)
+    masked: dict[str, tuple[Annotated[int, Field(ge=-(2**63), lt=2**63)], ...]] = Field({}, exclude_if=operator.not_)
 
 
 def prepare_site(request: PrepareRequest, heartbeat: Callable[[], None]) -> PreparedSite:
@@ -79,14 +97,16 @@ def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
         present = {target.name for target in data.targets if NO_YES[1] in target.classes}
         own = tuple(target for target in own if target.classes != NO_YES[:1] or target.name not in present)
     shared = own if request.targets is None else request.targets
+    folder, everything = Path(site.train.path).parent, parts["labelled"]
     parts = {part: _relabelled(chosen, data.targets, own, shared) for part, chosen in parts.items()}
     parts["labelled"] = parts["labelled"][~np.isnan(parts["labelled"].labels).all(1)]
-    folder = Path(site.train.path).parent
     selections = {part: write_selection(chosen, folder) for part, chosen in parts.items()}
     layout = parts["train"].dataset.description.layout
     spec = data.spec if request.spec and request.spec.mean else layout.spec
+    told = SiteData(name=site.name, fewest=request.fewest, release=importlib.metadata.version("jepaflow"), **selections)
     return PreparedSite(
-        site=SiteData(name=site.name, fewest=request.fewest, **selections),
+        site=with_profile(told, shared, data.spec),
+        own=_own_labels(everything, data.targets, shared, folder) if own != data.targets else None,
         fingerprint=data.fingerprint,
         samples_fingerprint=data.samples_fingerprint,
         labels_fingerprint=data.labels_fingerprint,
@@ -96,6 +116,12 @@ def described(data: PreparedData, request: PrepareRequest) -> PreparedSite:
         targets=own,
         deep=layout.dtype == "uint16",
     )
+
+
+def _own_labels(labelled: Chosen, found: Sequence[Target], shared: Sequence[Target], folder: Path) -> OwnLabels:
+    kinds = {target.name: target.kind for target in found}
+    targets = merge_targets([[each for each in shared if kinds.get(each.name, each.kind) == each.kind], found])
+    return OwnLabels(labelled=write_selection(_relabelled(labelled, found, found, targets), folder), targets=targets)
 
 
 def _without_rare_classes(target: Target, labelled: Chosen, fewest: int) -> Target | None:

@@ -13,6 +13,7 @@ from jepaflow.tasks.data.files.listing import File, suffix_of
 from jepaflow.tasks.data.modality import Modality
 from jepaflow.tasks.data.partition import GROUP_PREFIX
 from jepaflow.tasks.data.prepared import HoldoutRule, RecordReport, SiteData, Target
+from jepaflow.tasks.data.site_profiles import class_table, differences
 
 FEW_HELD_OUT = 10  # a bootstrap over fewer groups than this gives intervals that are too narrow to trust
 
@@ -43,7 +44,8 @@ def summary_notes(
         )
         alone = ". One class cannot evaluate a model" * (len(target.classes) == 1)
         notes.append(f"Label {target.name!r}: on {counted(target.labelled, noun)}; {kind}{alone}")
-    return notes + _site_notes(sites, targets, config)
+    warnings = [f"Warning: {each.evidence} {each.fix}".rstrip(".") for each in differences(sites, targets, spec)]
+    return [*notes, *_site_notes(sites, targets, config), *class_table(sites, targets), *warnings]
 
 
 def _site_notes(sites: Sequence[SiteData], targets: Sequence[Target], config: Config) -> list[str]:
@@ -53,7 +55,7 @@ def _site_notes(sites: Sequence[SiteData], targets: Sequence[Target], config: Co
     note = f"Sites ({how}): {listed((f'{site.name} {site.train.count:,}' for site in sites), 8)}"
     if how == "dirichlet" and not any(target.classes for target in targets):
         note += "; without class labels they differ only in size"
-    empty = [site.name for site in sites if site.train.count == 0]
+    empty = [site.name for site in sites if site.train.count == 0 and not site.absent]
     return [note, f"Nothing to train on at {listed(empty)}"] if empty else [note]
 
 

@@ -1,6 +1,6 @@
 """The data stage: a config's sources become selections of the cache, one set for each site."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ from jepaflow.configs.data import DataConfig, SourceConfig
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.files import write_atomically
+from jepaflow.configs.support.text import listed
 from jepaflow.models.inputs import InputSpec, ValueRange
 from jepaflow.tasks.data.cache.assemble import assemble
 from jepaflow.tasks.data.cache.dataset import FORMAT, Dataset
@@ -20,11 +21,12 @@ from jepaflow.tasks.data.images.modality import as_configured
 from jepaflow.tasks.data.images.ranges import depth_warnings, level_warnings, merged, range_notes, with_range
 from jepaflow.tasks.data.images.sources import ranges_of_sites
 from jepaflow.tasks.data.images.survey import Survey
-from jepaflow.tasks.data.labels.targets import merge_targets, shared_labels
+from jepaflow.tasks.data.labels.targets import merge_targets, renamed, shared_labels, spelling_key
 from jepaflow.tasks.data.modality import Modality, modality_of
 from jepaflow.tasks.data.notes import summary_notes, unreadable_error
 from jepaflow.tasks.data.partition import GROUP_PREFIX, assign_sites, held_out, normalised
 from jepaflow.tasks.data.prepared import HoldoutRule, PreparedData, Selection, SiteData, Target
+from jepaflow.tasks.data.site_profiles import with_profile
 
 COORDINATOR = ""  # the name that `data.source` has among the named sites' sources
 DROPPED_EXAMPLES = 2  # for each reason
@@ -46,7 +48,8 @@ def prepare_data(
     cache, training = cache.absolute() / f"v{FORMAT}", spec is None
     modality = modality_of(spec.kind if spec else config.data.kind, config.data)
     given = spec = as_configured(spec, config.data) if spec and spec.kind == "image" and not rule else spec
-    datasets, notes, span = _datasets(_sources(config), config.data, modality, spec, cache, unattended, not rule)
+    sources = _sources(config)
+    datasets, notes, span = _datasets(sources, config.data, modality, spec, cache, unattended, not rule)
     spec = spec.model_copy(update={"range": span}) if spec and not rule else spec
     owners = [name for name in datasets if name != COORDINATOR] or [COORDINATOR]
     descriptions = [datasets[name].description for name in owners]
@@ -54,8 +57,11 @@ def prepare_data(
     if rule and rule.key.startswith(GROUP_PREFIX) and not key.startswith(GROUP_PREFIX):
         notes.append(f"The model was split by {rule.key}, and this data has no groups: set data.group if they overlap")
     rule = rule or HoldoutRule(key=key, share=config.data.holdout)
-    targets = merge_targets(dataset.description.targets for dataset in datasets.values())
-    everything = {name: _everything(dataset, rule, targets) for name, dataset in datasets.items()}
+    names = {name: config.data.at(source).classes for name, source in sources.items()}
+    own = {name: renamed(dataset.description.targets, names[name]) for name, dataset in datasets.items()}
+    targets = merge_targets(own.values())
+    notes += _naming_notes([each.description.targets for each in datasets.values()], names.values(), targets)
+    everything = {name: _everything(dataset, rule, own[name], targets) for name, dataset in datasets.items()}
     usable = {name: chosen[chosen.column("dropped") == 0] for name, chosen in everything.items()}
     trained = {name: _trained_on(chosen, config) for name, chosen in usable.items()}
     if training and not any(trained[name].any() for name in owners):
@@ -77,6 +83,8 @@ def prepare_data(
     labels = np.concatenate([usable[name].labels for name in owners])
     counts = np.count_nonzero(~np.isnan(labels), axis=0).tolist()
     targets = tuple(t.model_copy(update={"labelled": n}) for t, n in zip(targets, counts, strict=True) if n)
+    if config.federation.named:
+        sites = [with_profile(site, targets, spec) for site in sites]
     reference = usable[COORDINATOR][trained[COORDINATOR]] if COORDINATOR in usable else None
     return PreparedData(
         fingerprint=_fingerprint({name: usable[name] for name in owners}, targets, rule),
@@ -188,9 +196,22 @@ def _check_fits(dataset: Dataset, wanted: InputSpec, config: DataConfig, *, stor
         raise InputError(f"{dataset.folder}: was prepared with another range than data.range. Give the raw files.")
 
 
-def _everything(dataset: Dataset, rule: HoldoutRule, targets: Sequence[Target]) -> Chosen:
+def _naming_notes(
+    found: Sequence[Sequence[Target]], renamings: Iterable[Mapping[str, str]], targets: Sequence[Target]
+) -> list[str]:
+    classes = {name for body in found for target in body for name in target.classes}
+    given, present = {old for each in renamings for old in each}, {*map(spelling_key, classes)}
+    unused = sorted(old for old in given if spelling_key(old) not in present)
+    joined = classes.difference(*(target.classes for target in targets))
+    return [
+        *[f"Labels: these classes are renamed, or taken for other spellings: {listed(sorted(joined))}"] * bool(joined),
+        *[f"Labels: data.classes renames {listed(unused)}, which no sample here has"] * bool(unused),
+    ]
+
+
+def _everything(dataset: Dataset, rule: HoldoutRule, own: Sequence[Target], targets: Sequence[Target]) -> Chosen:
     table, names = dataset.table, tuple(target.name for target in targets)
-    labels = shared_labels(table["labels"], dataset.description.targets, targets)
+    labels = shared_labels(table["labels"], own, targets)
     return Chosen(dataset, np.arange(len(table)), held_out(table, rule), labels, names)
 
 

@@ -1,5 +1,6 @@
 """What data preparation hands to the other stages: references into the cache, never samples."""
 
+import operator
 from typing import Literal
 
 from pydantic import Field
@@ -25,10 +26,25 @@ class Target(Value):
     labelled: int
 
 
+class Level(Value):
+    """Over a site's samples: the mean and spread of a channel's brightness, or of its signal's mean frequency."""
+
+    mean: float
+    std: float
+
+
+class SiteProfile(Value):
+    """What named sites are compared by. `classes` has each label's counts, with None for one that is withheld."""
+
+    classes: dict[str, dict[str, int | None]] = {}
+    levels: dict[str, Level] = {}
+
+
 class SiteData(Value):
     """`labelled` is every sample that has a label: from `train`, from `holdout` or from a second folder.
 
-    The site gives no sum over fewer samples than `fewest`.
+    The site gives no sum over fewer samples than `fewest`, and only masked ones if it is `secure`. One that keeps its
+    data tells its jepaflow `release`, unless that is 0.1.0. An `absent` one did not answer when the run began.
     """
 
     name: str
@@ -36,6 +52,10 @@ class SiteData(Value):
     holdout: Selection
     labelled: Selection
     fewest: int = 1
+    profile: SiteProfile | None = Field(None, exclude_if=operator.not_)
+    release: str = Field("", max_length=40, exclude_if=operator.not_)
+    absent: bool = Field(False, exclude_if=operator.not_)
+    secure: bool = Field(False, exclude_if=operator.not_)
 
 
 class HoldoutRule(Value):
@@ -77,3 +97,7 @@ class PreparedData(Value):
     records: tuple[RecordReport, ...] = ()
     dropped: Selection | None = None
     readable: bool = True
+
+    @property
+    def secure(self) -> bool:
+        return any(site.secure for site in self.sites)

@@ -31,9 +31,10 @@ from jepaflow.tasks.evaluation.head_sums import (
 )
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, ClassScores, Gain
 from jepaflow.tasks.evaluation.self_training import MAX_UNLABELLED, Clusters, SelfTrainer
-from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest, Sums
+from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest
+from jepaflow.tasks.evaluation.totals import ask_for_sums
 from jepaflow.tasks.federation.update import Tensors
-from jepaflow.tasks.run.executor import Executor, SiteFailure, TooFewAnswers, ask_each
+from jepaflow.tasks.run.executor import Executor, SiteFailure, TooFewAnswers
 from jepaflow.tasks.run.summary import METRIC_NAMES
 from jepaflow.tasks.sharding.store import Store
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
@@ -55,7 +56,8 @@ class Validated:
 
     `by_class` has each class's recall (for a number, the error), and `class_means` scores the nearest class mean by
     `metric`. `labels` counts, by class, what `head` was fitted on. `alternatives` are the other feature sets' scores.
-    Where `suggest` chose some labels, `random` has the `scores` of the others.
+    Where `suggest` chose some labels, `random` has the `scores` of the others. `refits` are `head` without each
+    fold that can be scored. `sites` has the groups that each site scored, where that is known.
     """
 
     target: Target
@@ -69,6 +71,8 @@ class Validated:
     alternatives: Mapping[str, float] = field(default_factory=dict)
     self_trained: bool = False
     random: ClassScores | None = None
+    refits: Mapping[int, Head] = field(default_factory=dict)
+    sites: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def estimate(self) -> Estimate:
@@ -83,6 +87,10 @@ class Validated:
 
     def gain_over(self, theirs: "Validated") -> Gain:
         return self.scores.gain_over(theirs.scores, self._title)
+
+    def gains_by_site(self, theirs: "Validated") -> dict[str, Gain]:
+        own = {site: self.scores[np.isin(self.scores.groups, groups)] for site, groups in self.sites.items()}
+        return {site: each.gain_over(theirs.scores, self._title) for site, each in own.items() if each.samples}
 
     def class_means_gain_over(self, theirs: "Validated") -> Gain | None:
         if not (self.class_means and theirs.class_means):
@@ -101,12 +109,16 @@ class Validated:
 
 @dataclass(frozen=True)
 class InMemory:
-    """Samples that the coordinator can read. They act as one site, which withholds nothing."""
+    """Samples that the coordinator can read. They act as one site, which withholds nothing.
+
+    `sites` has each site's groups.
+    """
 
     labelled: Labelled
     features: Features
     standardise: bool = True
     unlabelled: Callable[[], Mapping[str, Clusters]] = dict
+    sites: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def finetuned(self) -> bool:
@@ -120,6 +132,9 @@ class InMemory:
 
     def scores(self, heads: Tensors) -> Iterable[Tensors]:
         return [self.labelled.scores(self.features, heads)]
+
+    def groups(self, replies: Sequence[Tensors], part: Part) -> dict[str, np.ndarray]:
+        return dict(self.sites)
 
 
 @dataclass(frozen=True)
@@ -138,9 +153,9 @@ class AtSites:
     def counts(self) -> Iterable[Tensors]:
         return self.ask("count_labels")
 
-    def sums(self, class_weights: Tensors) -> Iterable[FoldSums]:
+    def sums(self, class_weights: Tensors, job: str = "sum_for_heads") -> Iterable[FoldSums]:
         pooled: dict[tuple[str, int], dict[int, HeadSums]] = defaultdict(dict)
-        for tensors in self.ask("sum_for_heads", class_weights):
+        for tensors in self.ask(job, class_weights):
             for part in Part.all_in(tensors):
                 folds, sums = pooled[part.features, part.place], HeadSums(**strip_prefix(tensors, str(part)))
                 fold = int(part.use)
@@ -151,7 +166,18 @@ class AtSites:
     def scores(self, heads: Tensors) -> Iterable[Tensors]:
         return self.ask("score_heads", heads)
 
+    def groups(self, replies: Sequence[Tensors], part: Part) -> dict[str, np.ndarray]:
+        """A total tells none."""
+        sent = zip(self.requests.items(), replies, strict=False)
+        return {
+            name: own[f"{part}.groups"].numpy()
+            for (name, request), own in sent
+            if not request.site.secure and f"{part}.groups" in own
+        }
+
     def unlabelled(self) -> Mapping[str, Clusters]:
+        if any(request.site.secure for request in self.requests.values()):  # clusters are no total
+            return {}
         total = sum(request.site.train.count for request in self.requests.values())
         shares = {
             name: request.model_copy(update={"samples": math.ceil(MAX_UNLABELLED * request.site.train.count / total)})
@@ -167,29 +193,38 @@ class AtSites:
     def ask(self, job: str, readouts: Tensors | None = None) -> Iterator[Tensors]:
         ref = self.store.put(readouts, SCRATCH_LAYOUT) if readouts else None
         requests = {site: request.model_copy(update={"readouts": ref}) for site, request in self.requests.items()}
-        return (self.store.get(reply.ref).tensors for reply in ask_each(self.executor, job, requests, Sums))
+        return (self.store.get(reply.ref).tensors for reply in ask_for_sums(self.executor, job, requests))
 
 
 def cross_validate(
-    sites: InMemory | AtSites, targets: Sequence[Target], *, baseline: bool = False, given: Head | None = None
+    sites: InMemory | AtSites,
+    targets: Sequence[Target],
+    *,
+    baseline: bool = False,
+    given: Head | None = None,
+    refits: Mapping[int, Head] | None = None,
 ) -> dict[str, Validated]:
     """By name, for each target that has enough labels. Each fold is scored by a head fitted on the others.
 
     So is the choice made among feature sets, and of self-training, except that a `baseline` gets its best in hindsight.
-    A head that is `given` is scored as it is, on its own target only. After fine-tuning, only the hold-out counts.
+    A head that is `given` is scored on its own target only: as it is, or by its `refits` without each fold. After
+    fine-tuning, only the hold-out counts.
     """
     replies = list(sites.counts())
-    counts = {place: np.sum([reply[str(place)].numpy() for reply in replies], 0) for place in range(len(targets))}
+    counts = {
+        place: np.sum([reply[str(place)].long().numpy() for reply in replies], 0) for place in range(len(targets))
+    }
     withheld = isinstance(sites, AtSites)
-    counts = {place: each for place, each in counts.items() if _can_be_validated(targets[place], each, withheld)}
+    counts = {place: each for place, each in counts.items() if can_be_validated(targets[place], each, withheld)}
     heads: dict[Part, dict[int, Head]] = {}
     whole: dict[Part, Head] = {}
     if given:
         for place in (place for place in counts if targets[place].name == given.target):
             whole[part := Part(given.features, place, HEAD)] = given.for_classes(targets[place].classes)
-            heads[part] = dict.fromkeys(range(FOLDS + 1), whole[part])
+            by_fold = refits or dict.fromkeys(range(FOLDS + 1), given)
+            heads[part] = {fold: each.for_classes(targets[place].classes) for fold, each in by_fold.items()}
     elif counts:
-        weights = {str(place): _class_weights(targets[place], each) for place, each in counts.items()}
+        weights = {str(place): class_weights(targets[place], each) for place, each in counts.items()}
         unlabelled = functools.cache(sites.unlabelled)
         for name, place, folds, among in sites.sums(weights):
             fitter, labels = HeadFitter(targets[place], folds, name, sites.standardise), counts[place].sum()
@@ -209,9 +244,9 @@ def cross_validate(
         return {}
     if sites.finetuned:
         heads |= {part: {HELD_OUT: each[HELD_OUT]} for part, each in heads.items() if not part.use.startswith(WITHOUT)}
-    for part in (part for part in whole if any(f"{part.place}/chosen" in reply for reply in replies)):
+    for part in (part for part in whole if any(reply.get(f"{part.place}/chosen") for reply in replies)):
         heads[part._replace(use=RANDOM)] = heads[part]
-    by_class, scores, sharpness = _scored(sites, targets, heads, counts)
+    by_class, scores, sharpness, groups = _scored(sites, targets, heads, counts)
 
     served: list[str] = []  # a model serves one embedding, which the first target chooses
 
@@ -245,19 +280,21 @@ def cross_validate(
             fold_heads={fold: heads[part][fold] for fold, part in chosen.items()},
             alternatives={part.features: scores[part].mean for part in sets if part != winner},
             random=in_folds(scores, RANDOM) if winner._replace(use=RANDOM) in scores else None,
+            refits=heads[winner],
+            sites=groups[winner],
             self_trained=winner.features != winner.feature_set,
         )
 
     return {targets[place].name: validated(place) for place in counts if any(part.place == place for part in whole)}
 
 
-def _can_be_validated(target: Target, counts: np.ndarray, withheld: bool) -> bool:
+def can_be_validated(target: Target, counts: np.ndarray, withheld: bool) -> bool:
     """`counts` is [folds, classes]. Sites that withhold small cells score no class that lies in a single fold."""
     usable = np.count_nonzero(counts, axis=0) > withheld
     return counts.any(1).sum() > 1 and usable.sum() >= (2 if target.classes else 1)
 
 
-def _class_weights(target: Target, counts: np.ndarray) -> torch.Tensor:
+def class_weights(target: Target, counts: np.ndarray) -> torch.Tensor:
     """Every class weighs the same in all, however few its labels."""
     return torch.from_numpy(counts.sum() / np.maximum(counts.sum(0), 1)[: len(target.classes)])
 
@@ -289,7 +326,7 @@ def _refined(
         for part, each in heads.items()
         if 2 < len(each[NO_FOLD].classes) <= min(MAX_REFINED_CLASSES, counts[part.place].sum() / MIN_REFINED_LABELS)
     }
-    tensors = add_prefixes(**{str(part): _as_tensors(each) for part, each in asked.items()})
+    tensors = add_prefixes(**{str(part): head_tensors(each) for part, each in asked.items()})
     replies = list(sites.scores(tensors)) if asked else []
     for part, each in asked.items():
         moments = zip(each.items(), _total(replies, part, "sums"), strict=True)
@@ -301,8 +338,8 @@ def _scored(
     targets: Sequence[Target],
     heads: Mapping[Part, Mapping[int, Head]],
     counts: Mapping[int, np.ndarray],
-) -> tuple[dict[Part, ClassScores], dict[Part, ClassScores], dict[Part, float]]:
-    """The recalls or errors, the scores that decide, and the sharpness at which the Brier score is least."""
+) -> tuple[dict[Part, ClassScores], dict[Part, ClassScores], dict[Part, float], dict[Part, dict[str, np.ndarray]]]:
+    """Recalls or errors, the scores that decide, the sharpness with the least Brier score, and each site's groups."""
 
     def merged(replies: Sequence[Tensors], part: Part) -> ClassScores:
         share = bool(targets[part.place].classes)
@@ -313,7 +350,7 @@ def _scored(
 
     def with_known(part: Part) -> Tensors:
         elsewhere = counts[part.place].sum(0) > counts[part.place]
-        return _as_tensors(heads[part]) | {"known": torch.from_numpy(elsewhere[list(heads[part])])}
+        return head_tensors(heads[part]) | {"known": torch.from_numpy(elsewhere[list(heads[part])])}
 
     asked = {str(part): with_known(part) for part in heads}
     replies = list(sites.scores(add_prefixes(**asked)))
@@ -336,7 +373,8 @@ def _scored(
     binary = {part: _total(replies, part, "histograms") for part in heads if len(targets[part.place].classes) == 2}
     placed = {str(part): asked[str(part)] | {"placements": _placements(each)} for part, each in binary.items()}
     again = list(sites.scores(add_prefixes(**placed))) if placed else []
-    return by_class, by_class | {part: _auroc(merged(again, part)) for part in binary}, sharpness
+    groups = {part: sites.groups(replies, part) for part in sharpness}
+    return by_class, by_class | {part: _auroc(merged(again, part)) for part in binary}, sharpness, groups
 
 
 def _sent(replies: Sequence[Tensors], part: Part, names: Sequence[str]) -> list[list[np.ndarray]]:
@@ -347,7 +385,7 @@ def _total(replies: Sequence[Tensors], part: Part, name: str) -> np.ndarray:
     return np.sum([array for (array,) in _sent(replies, part, [name])], 0)
 
 
-def _as_tensors(heads: Mapping[int, Head]) -> Tensors:
+def head_tensors(heads: Mapping[int, Head]) -> Tensors:
     return {
         "folds": torch.tensor(list(heads)),
         "weight": torch.from_numpy(np.stack([head.weight for head in heads.values()], dtype=np.float32)),
@@ -382,10 +420,10 @@ def validate_at_sites(
     The first model's config rules, and the last is scored with the head that is `given`.
     """
     config, store = sides[0][0].config, Store(scratch)
-    requests = [_requests(*side, targets, config.verification.max_samples, threads, scratch) for side in sides]
+    requests = [head_requests(*side, targets, config.verification.max_samples, threads, scratch) for side in sides]
     sites, old = set.intersection(*map(set, requests)), False
     failures: dict[str, SiteFailure] = {}
-    quorum = at_least(config.federation.quorum, len(sites))
+    quorum = at_least(config.federation.needed_share, len(sites))
     while sites and targets:
         answering = ({site: each[site] for site in sorted(sites)} for each in requests)
         asked = [AtSites(each, executor, store, config.verification.finetuned) for each in answering]
@@ -397,24 +435,24 @@ def validate_at_sites(
                 for at, (model, _), head in zip(asked, sides, [None] * (len(sides) - 1) + [given], strict=True)
             ]
         except TooFewAnswers as error:
-            if not old and any(_is_older(why.reason, why.evidence) for why in error.failures.values()):
+            if not old and any(map(_is_older, error.failures.values())):
                 old = True
                 continue
             sites, failures = sites - error.failures.keys(), failures | dict(error.failures)
             if len(sites) < quorum:
                 raise TooFewAnswers("measure the heads", failures) from None
             continue
-        if old or found[0]:
+        if old or found[0] or config.federation.secure:
             return found
         old = True  # every class is in one fold, as the sites withhold small cells; the hold-out may still do
     return [{} for _ in sides]
 
 
-def _is_older(reason: str, evidence: str) -> bool:
-    return reason == "refused" and "cannot be read" in evidence
+def _is_older(failure: SiteFailure) -> bool:
+    return failure.reason == "refused" and "cannot be read" in failure.evidence
 
 
-def _requests(
+def head_requests(
     candidate: Candidate, data: PreparedData, targets: Sequence[Target], samples: int, threads: int, scratch: str
 ) -> dict[str, EvaluationRequest]:
     total = sum(site.labelled.count for site in data.sites)
@@ -428,7 +466,7 @@ def _requests(
             scratch=scratch,
         )
         for site in data.sites
-        if site.labelled.count >= site.fewest
+        if site.labelled.count >= site.fewest or site.secure
     }
 
 
@@ -463,7 +501,17 @@ def _by_old_jobs(sites: AtSites, targets: Sequence[Target], given: Head | None) 
         scores = ClassScores(np.full_like(groups, HELD_OUT), groups, 0 * groups, totals, counts, bool(target.classes))
         if target.classes:
             head = head.served(OLD_FLATTENING * OLD_SHARPNESS[np.sum([own["log_loss"] for own in sent], 0).argmin()])
-        forms[target].append(Validated(target, "accuracy" if target.classes else "mae", head, labels, scores, scores))
+        forms[target].append(
+            Validated(
+                target,
+                "accuracy" if target.classes else "mae",
+                head,
+                labels,
+                scores,
+                scores,
+                refits={HELD_OUT: head.for_classes(target.classes)},
+            )
+        )
     return {
         target.name: (max if target.classes else min)(forms[target], key=lambda form: form.scores.mean)
         for target in targets

@@ -78,9 +78,9 @@ def merge_evaluation(
     names = [reply.site for reply in replies]
     spectral = spectral_measures(zip(names, parts_of(store, replies, "spectral"), strict=True))
     recovered = None
-    if recover and data.targets and replies:
+    if recover and data.targets and replies and not data.secure:
         recovered = recoverability(parts_of(store, replies, "recovery"), data.targets, config)
     for ref in {reply.ref for reply in replies}:
         store.remove(ref)
-    absent = {site.name for site in data.sites if site.holdout.count}.difference(names)
+    absent = {site.name for site in data.sites if site.holdout.count and not site.secure}.difference(names)
     return Evaluation(held_out, spectral, recovered, retrieval, tuple(sorted(absent)), agreement)

@@ -13,8 +13,9 @@ from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest, Sums
+from jepaflow.tasks.evaluation.totals import ask_for_sums
 from jepaflow.tasks.run.description import Run, save_initial_weights
-from jepaflow.tasks.run.executor import Executor, TooFewAnswers, ask_each, quorum_for
+from jepaflow.tasks.run.executor import Executor, TooFewAnswers, quorum_for
 from jepaflow.tasks.run.jobs import Heartbeat
 from jepaflow.tasks.run.journal import read_journal
 from jepaflow.tasks.run.preparation import prepare_run
@@ -74,7 +75,7 @@ def _fit_adapter(folder: RunFolder, run: Run, executor: Executor) -> None:
             parts = [Moments.from_tensors(tensors, name) for name in ("total", "differences")]
             if not all(part.is_finite() for part in parts):
                 raise InputError(
-                    f"{reply.site}: the frozen model's features of its images are not finite. Check its data."
+                    f"{reply.site or 'a site'}: its images' frozen features are not finite. Check its data."
                 )
             pooled = [one + other for one, other in zip(pooled, parts, strict=True)] if pooled else parts
         adapter.fit(*pooled)
@@ -91,4 +92,4 @@ def _ask(folder: RunFolder, run: Run, data: PreparedData, weights: str | None, e
         for site in data.sites
         if site.train.count
     }
-    return ask_each(executor, "cache_features", requests, Sums, quorum_for(run.config, data))
+    return ask_for_sums(executor, "cache_features", requests, quorum_for(run.config, data))

@@ -137,6 +137,12 @@ class HeadSums:
         return cls(torch.tensor(len(x)), weights.sum(), mean, rooted.T @ rooted, totals, cross)
 
     @classmethod
+    def empty(cls, width: int, classes: int) -> "HeadSums":
+        zeros, columns = functools.partial(torch.zeros, dtype=torch.float64), classes or 1
+        scatter, cross = torch.zeros(width, width), torch.zeros(columns, width)
+        return cls(torch.tensor(0), zeros(()), zeros(width), scatter, zeros(columns), cross)
+
+    @classmethod
     def pooled(cls, parts: Sequence["HeadSums"]) -> "HeadSums":
         weights, means, totals = (
             torch.stack([getattr(part, name) for part in parts]) for name in ("weight", "mean", "totals")

@@ -107,10 +107,13 @@ class Labelled:
     site: str = ""
     chosen: np.ndarray | None = None
     finetuned: bool = False
+    given_folds: np.ndarray | None = None
 
     @functools.cached_property
     def folds(self) -> np.ndarray:
         """By group. Where a class's cells would be too small, it has fewer folds; -1 marks what is never summed."""
+        if self.given_folds is not None:
+            return self.given_folds
         folds = np.where(self.held_out, HELD_OUT, self.groups % FOLDS)
         if self.fewest == 1:
             return folds
@@ -136,8 +139,8 @@ class Labelled:
             rows, counts = self._fitted(place), np.zeros((FOLDS + 1, len(target.classes) or 1), np.int64)
             np.add.at(counts, (self.folds[rows], self._classes(place)[rows]), 1)
             found[str(place)] = torch.from_numpy(counts)
-            if self.chosen is not None and self.chosen[np.isfinite(self.labels[place])].any():
-                found[f"{place}/chosen"] = torch.tensor(True)
+            chosen = self.chosen is not None and self.chosen[np.isfinite(self.labels[place])].any()
+            found[f"{place}/chosen"] = torch.tensor(bool(chosen))
         return found
 
     def sums(self, features: Features, class_weights: Tensors) -> Iterator[FoldSums]:
@@ -253,14 +256,21 @@ class Labelled:
 
 
 def count_labels(request: EvaluationRequest, heartbeat: Heartbeat) -> Sums:
-    return _stored(request, _labelled(request)[1].counts())
+    return _stored(request, labelled_at_site(request)[1].counts())
 
 
 def sum_for_heads(request: EvaluationRequest, heartbeat: Heartbeat) -> Sums:
     """`readouts` are the class weights."""
-    pool, labelled = _labelled(request)
+    pool, labelled = labelled_at_site(request)
+    return fold_sums(request, labelled, _embedded(request, pool, heartbeat), heartbeat)
+
+
+def fold_sums(request: EvaluationRequest, labelled: Labelled, features: Features, heartbeat: Heartbeat) -> Sums:
+    """A secure site sends every fold, so that none shows by its absence."""
     sums: Tensors = {}
-    for name, place, folds, _ in labelled.sums(_embedded(request, pool, heartbeat), _readouts(request)):
+    for name, place, folds, _ in labelled.sums(features, _readouts(request)):
+        empty = HeadSums.empty(features[name].shape[1], len(request.targets[place].classes))
+        folds = dict.fromkeys(range(FOLDS) if request.site.secure else (), empty) | dict(folds)
         sums |= add_prefixes(**{str(Part(name, place, str(fold))): vars(each) for fold, each in folds.items()})
         heartbeat()
     return _stored(request, sums)
@@ -268,11 +278,11 @@ def sum_for_heads(request: EvaluationRequest, heartbeat: Heartbeat) -> Sums:
 
 def score_heads(request: EvaluationRequest, heartbeat: Heartbeat) -> Sums:
     """`readouts` are the heads."""
-    pool, labelled = _labelled(request)
+    pool, labelled = labelled_at_site(request)
     return _stored(request, labelled.scores(_embedded(request, pool, heartbeat), _readouts(request)))
 
 
-def _labelled(request: EvaluationRequest) -> tuple[Pool, Labelled]:
+def labelled_at_site(request: EvaluationRequest) -> tuple[Pool, Labelled]:
     """Held-out samples are only scored: less the sums of the recoverability, theirs could single out a few."""
     site, pool = request.site, Pool.of([Samples(request.site.labelled)])
     held_out = pool.column(lambda samples: samples.held_out)
@@ -293,7 +303,9 @@ def _embedded(request: EvaluationRequest, pool: Pool, heartbeat: Heartbeat) -> F
     key = request.model_dump_json(include={"candidate", "site", "samples"})
     if (features := _last_embedded.get(key)) is None:
         _last_embedded.clear()
-        features = feature_sets(request.candidate, [request.site], pool, heartbeat) if len(pool) else {}
+        some = pool if len(pool) else Pool.of([Samples(request.site.train)], 1)  # which tells the widths
+        found = feature_sets(request.candidate, [request.site], some, heartbeat)
+        features = {name: each[: len(pool)] for name, each in found.items()}
         _last_embedded[key] = features
     return features
 
@@ -313,7 +325,7 @@ OLD_SHARPNESS = np.logspace(0, 2, 21)
 
 def probe_site(request: EvaluationRequest, heartbeat: Heartbeat) -> Sums:
     """Moments of [embedding, label columns] over the labelled samples that are not held out."""
-    pool, labelled = _labelled(request)
+    pool, labelled = labelled_at_site(request)
     sums: Tensors = {}
     for name, embeddings in _embedded(request, pool, heartbeat).items():
         for place, (target, values) in enumerate(zip(request.targets, labelled.labels, strict=True)):
@@ -325,7 +337,7 @@ def probe_site(request: EvaluationRequest, heartbeat: Heartbeat) -> Sums:
 
 def score_site(request: EvaluationRequest, heartbeat: Heartbeat) -> Sums:
     """Accuracy or absolute error of the held-out samples by group, and for classes the log loss at each sharpness."""
-    (pool, labelled), heads = _labelled(request), _readouts(request)
+    (pool, labelled), heads = labelled_at_site(request), _readouts(request)
     sums: Tensors = {}
     for name, embeddings in _embedded(request, pool, heartbeat).items():
         for place, (target, values) in enumerate(zip(request.targets, labelled.labels, strict=True)):

@@ -11,7 +11,8 @@ from jepaflow.tasks.evaluation.held_out import RETRIEVAL, merge_held_out
 from jepaflow.tasks.evaluation.scores import Gain, paired_gain
 from jepaflow.tasks.evaluation.site import ComparisonRequest, Sums
 from jepaflow.tasks.evaluation.spectral.measures import cka
-from jepaflow.tasks.run.executor import Executor, ask_each, quorum_for
+from jepaflow.tasks.evaluation.totals import ask_for_sums
+from jepaflow.tasks.run.executor import Executor, quorum_for
 from jepaflow.tasks.sharding.store import Store
 
 Side = tuple[Candidate, PreparedData]
@@ -40,6 +41,14 @@ class LabelFreeComparison:
         retrieval = (merge_held_out(parts_of(store, self._sums, side), 0)[1] for side in sides)
         return paired_gain(f"{RETRIEVAL}, as a site's jepaflow is too old to compare embeddings", True, *retrieval)
 
+    def gains_by_site(self) -> dict[str, Gain]:
+        gains: dict[str, Gain] = {}
+        for reply in (reply for reply in self._sums if reply.site):
+            sums = (parts_of(Store(self.scratch), [reply], f"{side}_agreement") for side in ("ours", "theirs"))
+            ours, theirs = map(Agreement.merged, sums)
+            gains |= {reply.site: ours.overall_gain(theirs)} if ours and theirs else {}
+        return gains
+
     def cka(self) -> float:
         return cka(parts_of(Store(self.scratch), self._sums, "cka"))
 
@@ -53,7 +62,7 @@ class LabelFreeComparison:
             one.site.name: ComparisonRequest(ours=one, theirs=other, retrieval=not data.readable)
             for one, other in parts
         }
-        return ask_each(self.executor, "compare", requests, Sums, quorum_for(ours.config, data))
+        return ask_for_sums(self.executor, "compare", requests, quorum_for(ours.config, data))
 
 
 def _with_augmentations_of(challenger: Candidate, champion: Candidate) -> Candidate:

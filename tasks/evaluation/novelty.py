@@ -25,8 +25,9 @@ from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cell_size import whole_cells
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest, Sums
+from jepaflow.tasks.evaluation.totals import ask_for_sums
 from jepaflow.tasks.federation.update import Tensors
-from jepaflow.tasks.run.executor import Executor, TooFewAnswers, ask_each, quorum_for
+from jepaflow.tasks.run.executor import Executor, TooFewAnswers, quorum_for
 from jepaflow.tasks.sharding.store import Store
 
 # The share of familiar samples that would be flagged if their log distances were normal. Real ones have a longer
@@ -190,8 +191,8 @@ class _Sites:
                 for site in sites
             }
             # Without the sums of a site of release 0.1.0, all its samples would be unfamiliar. So every site counts.
-            quorum = quorum_for(self.candidate.config, self.data) if detector else 1.0
-            for reply in ask_each(self.executor, "novelty", requests, Sums, quorum):
+            quorum = quorum_for(self.candidate.config, self.data) if detector and not self.data.secure else 1.0
+            for reply in ask_for_sums(self.executor, "novelty", requests, quorum):
                 yield reply.site, store.get(reply.ref).tensors
 
     def _request(self, site: SiteData, samples: int, readouts: str | None) -> EvaluationRequest:

@@ -84,6 +84,7 @@ class Probing:
     findings: tuple[Finding, ...] = ()
     beaten: str | None = None
     distillation: tuple[ModelCost, ...] = ()
+    validated: tuple[Validated, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,8 @@ def validate_heads(
         if not protocols:
             return [{} for _ in sides]
         labelled = as_labelled(protocols, pool.column(lambda samples: samples.held_out))
-        samples = Embedded.of(model, pool, data).with_labels(labelled)
+        groups = {site.name: Samples(site.labelled).groups for site in data.sites}
+        samples = replace(Embedded.of(model, pool, data).with_labels(labelled), sites=groups)
         with one_blas_thread():
             found.append(cross_validate(samples, labelled.targets, given=head))
     return found
@@ -286,6 +288,7 @@ def compared(ours: Probed, baselines: Baselines, declared: str | None) -> Probin
         gain=gain,
         heads=tuple(each.head for each in heads),
         head_scores=tuple(map(HeadScore.of, heads)),
+        validated=tuple(heads),
         baselines=tuple(BaselineScore.of(*each) for each in theirs.items()),
         findings=tuple(head_findings(heads, theirs, labels_decide=gain is not None)),
         beaten=next(filter(None, (beats_beyond_doubt(*each, heads[0]) for each in theirs.items())), None),

@@ -72,22 +72,24 @@ class SelfTrainer:
             for fold, sums in folds.items()
         }
 
-    def improved(self, head: Head, without: Collection[int] = ()) -> Head:
-        """`head` was fitted on all the folds but some, whose labels this does not use either."""
+    def improved(self, head: Head, without: Collection[int] = (), taught: np.ndarray | None = None) -> Head:
+        """`head` was fitted on all the folds but some, whose labels this does not use either.
+
+        The clusters start in the classes that it gives them, or in those that another model has `taught`.
+        """
         weights, sums = (
             torch.stack([each[fold] for fold in each if fold not in without]).sum(0)
             for each in (self._weights, self._sums)
         )
-        known = weights[:, 0] > 0
         labelled = sums / weights.where(weights > 0, 1)
-        classes = torch.from_numpy(head.predictions(self._means.numpy()))
+        classes = torch.from_numpy(head.predictions(self._means.numpy()) if taught is None else taught)
         for _ in range(ITERATIONS):
             shares = torch.zeros_like(weights).index_add_(0, classes, self._shares)
             found = (torch.zeros_like(sums).index_add_(0, classes, self._shares * self._x) / shares).where(
                 shares > 0, labelled
             )
             within = self._covariance - found.T @ (shares * found)
-            means = found.lerp(labelled, LABELS_SHARE)
+            means, known = found.lerp(labelled, LABELS_SHARE * (weights > 0)), (weights + shares)[:, 0] > 0
             weight = (1 + PENALTY) * torch.linalg.solve(within + PENALTY * torch.eye(len(within)), means.T).T
             bias = (-(weight * means).sum(1) / 2).where(known, NEVER)
             classes = (self._x @ weight.T + bias).argmax(1)

@@ -28,6 +28,7 @@ class EvaluationRequest(Value):
     """Recoverability is measured for `targets`, if there are any.
 
     `readouts` are tensors in the scratch store that the coordinator has for the job, such as the heads to score.
+    A `nonce` makes a secure site's masks for this job.
     """
 
     candidate: Candidate
@@ -37,6 +38,7 @@ class EvaluationRequest(Value):
     threads: int
     scratch: str
     readouts: str | None = None
+    nonce: str | None = None
 
 
 class ComparisonRequest(Value):
@@ -45,6 +47,15 @@ class ComparisonRequest(Value):
     ours: EvaluationRequest
     theirs: EvaluationRequest
     retrieval: bool = True
+    nonce: str | None = None
+
+    @property
+    def site(self) -> SiteData:
+        return self.ours.site
+
+    @property
+    def scratch(self) -> str:
+        return self.ours.scratch
 
 
 class Sums(Value):
@@ -67,7 +78,7 @@ def evaluate_site(request: EvaluationRequest, heartbeat: Callable[[], None]) -> 
             held_out = as_sent(held_out_sums(reporting(calibrated, heartbeat), pool), site)
             agreement = _agreement(calibrated, request)
         sums |= add_prefixes(calibrated=held_out, calibrated_agreement=agreement)
-    if request.targets:
+    if request.targets and not site.secure:  # which labels a site has in which fold would show
         recovery = recoverability_sums(objective, holdout, request.targets, candidate.config, pool.rows, site.fewest)
         sums |= add_prefixes(recovery=recovery)
     return Sums(site=request.site.name, ref=Store(request.scratch).put(sums, SCRATCH_LAYOUT))
@@ -84,7 +95,7 @@ def compare_at_site(request: ComparisonRequest, heartbeat: Callable[[], None]) -
             sums |= add_prefixes(**{side: as_sent(held_out_sums(objective, pool), part.site)})
         embeddings.append(count_sketch(torch.from_numpy(pool.embed(objective.embedder())), width).numpy())
     sums |= add_prefixes(cka=cka_sums(*embeddings))
-    return Sums(site=request.ours.site.name, ref=Store(request.ours.scratch).put(sums, SCRATCH_LAYOUT))
+    return Sums(site=request.site.name, ref=Store(request.scratch).put(sums, SCRATCH_LAYOUT))
 
 
 def _agreement(objective: Objective, request: EvaluationRequest) -> Tensors:

@@ -13,6 +13,7 @@ from torch import Tensor
 from jepaflow.configs.federation import FederationConfig
 from jepaflow.models.objectives.base import Role, names_with_role
 from jepaflow.tasks.federation.aggregators.registry import aggregate
+from jepaflow.tasks.federation.secure import mean_update
 from jepaflow.tasks.federation.update import unpack
 from jepaflow.tasks.run.journal import Entry
 from jepaflow.tasks.sharding.store import Store
@@ -88,14 +89,17 @@ def combine(
     config: FederationConfig,
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The new weights and server state. Updates are read one at a time, in site order, whenever they arrived."""
-    sent = sorted((entry.site, entry.reply.update, entry.samples) for entry in entries if entry.accepted)
-    updates = ((unpack(store.get(str(ref)).tensors, weights, roles, config), samples) for _, ref, samples in sent)
     buffers = names_with_role(roles, Role.BUFFER)
-    merged = aggregate(
-        ((update.deltas | update.buffers, samples) for update, samples in updates),
-        fitted_to(config, len(sent)) or config,
-        buffers,
-    )
+    if config.secure:
+        merged = mean_update(store, entries, weights)
+    else:
+        sent = sorted((entry.site, entry.reply.update, entry.samples) for entry in entries if entry.accepted)
+        updates = ((unpack(store.get(str(ref)).tensors, weights, roles, config), samples) for _, ref, samples in sent)
+        merged = aggregate(
+            ((update.deltas | update.buffers, samples) for update, samples in updates),
+            fitted_to(config, len(sent)) or config,
+            buffers,
+        )
     trainable = names_with_role(roles, Role.TRAINABLE)
     stepped, server_state = server_step(
         {name: weights[name] for name in trainable}, {name: merged[name] for name in trainable}, server_state, config

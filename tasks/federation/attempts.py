@@ -1,6 +1,6 @@
 """Asking sites for a round: who is asked, with what, and how often."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -10,13 +10,16 @@ from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.executor import Executor, SiteFailure
 from jepaflow.tasks.run.journal import RoundRecord, SiteReply, SiteRequest, Verdict
+from jepaflow.tasks.run.masking import new_nonce
 
 DOWN = ("crash", "hang")
 LONGEST_REST = 15
 
+TrainSites = Callable[[Sequence[SiteRequest]], Iterable[SiteReply]]
+
 
 def quorum(config: FederationConfig, drawn: int) -> int:
-    return at_least(config.quorum, drawn)
+    return at_least(config.needed_share, drawn)
 
 
 def drawn_sites(run: Run, number: int) -> list[int]:
@@ -60,13 +63,25 @@ def round_requests(
 
 def ask_site(executor: Executor, request: SiteRequest, config: FederationConfig, site: str = "") -> SiteReply:
     """A retry computes the same update, since the attempt's number seeds nothing."""
-    for attempt in range(1, config.retries + 2):
+    for attempt in [request.attempt] if config.secure else range(1, config.retries + 2):
         try:
             numbered = request.model_copy(update={"attempt": attempt})
             return executor.call("train", numbered, SiteReply, config.deadline, site)
         except SiteFailure as failure:
             verdict = Verdict(reason=failure.reason, evidence=f"{failure.evidence} (attempt {attempt})")
     return SiteReply(site=request.site, attempt=attempt, failure=verdict)
+
+
+def ask_together(train_sites: TrainSites, requests: Sequence[SiteRequest], config: FederationConfig) -> list[SiteReply]:
+    """A mask is used once, so under secure aggregation a retry is of all the sites, with new ones."""
+    if not config.secure:
+        return list(train_sites(requests))
+    for attempt in range(1, config.retries + 2):
+        fresh = {"attempt": attempt, "nonce": new_nonce()}
+        replies = list(train_sites([request.model_copy(update=fresh) for request in requests]))
+        if all(reply.update for reply in replies):
+            break
+    return replies
 
 
 def was_down(record: RoundRecord) -> list[int]:

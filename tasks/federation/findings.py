@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from jepaflow.configs.support.workspace import RunFolder
+from jepaflow.tasks.data.site_profiles import differences
 from jepaflow.tasks.faults.finding import SEVERITIES, Finding, Fix
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.run.description import Run
@@ -43,6 +44,11 @@ Rejections = dict[tuple[str, str], list[tuple[int, Verdict]]]
 
 def run_findings(run: Run, history: Sequence[RoundRecord], from_traces: Sequence[Finding]) -> list[Finding]:
     """All of a run's findings, the most likely cause first. A run that was stopped always has a critical one."""
+    findings = [*training_findings(run, history, from_traces), *_of_the_data(run)]
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def training_findings(run: Run, history: Sequence[RoundRecord], from_traces: Sequence[Finding]) -> list[Finding]:
     rejections = _rejections(run, history)
     stop = history[-1].verdict if history and history[-1].outcome == "stopped" else None
     fatal = set(_rejections(run, history[-1:])) if stop and stop.reason == "no_quorum" else set()
@@ -70,7 +76,7 @@ def run_findings(run: Run, history: Sequence[RoundRecord], from_traces: Sequence
     findings = [*causes, *of_sites, *_rollbacks(run, history), *others, *_recovered_faults(run, history)]
     if stop and not any(finding.severity == "critical" and finding.cause == stop.reason for finding in findings):
         findings.append(_stop(run, history[-1].round, stop))
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    return findings
 
 
 def _first_step(run: Run, round_number: int) -> int:
@@ -130,7 +136,12 @@ def _rollbacks(run: Run, history: Sequence[RoundRecord]) -> Iterator[Finding]:
 
 
 def _stop(run: Run, round_number: int, verdict: Verdict) -> Finding:
-    restore = "Fix the sites and resume the run, or start one with a lower `federation.quorum`."
+    otherwise = (
+        ": secure aggregation needs them all"
+        if run.config.federation.secure
+        else ", or start one with a lower `federation.quorum`"
+    )
+    restore = f"Fix the sites and resume the run{otherwise}."
     return Finding(
         cause=verdict.reason,
         severity="critical",
@@ -168,11 +179,20 @@ def _recovered_faults(run: Run, history: Sequence[RoundRecord]) -> Iterator[Find
         fix = Fix(text="Nothing, unless it becomes frequent.")
         step = _first_step(run, numbers[0])
         yield Finding(cause="retried", severity="info", step=step, site=name, evidence=evidence, fix=fix)
+
+
+def _of_the_data(run: Run) -> Iterator[Finding]:
     for site in run.data.sites:
-        if not site.train.count:
+        if site.absent:
+            fix = Fix(text="Start `jepaflow site serve` there, and it takes part in the next run.")
+            evidence = "It did not answer when the run began, and took no part."
+            yield Finding(cause="absent", severity="warning", site=site.name, evidence=evidence, fix=fix)
+        elif not site.train.count:
             fix = Fix(text="Give it data; for simulated sites, lower `federation.sites` or raise `federation.alpha`.")
             evidence = "It has no sample to train on, and took no part."
             yield Finding(cause="no_samples", severity="warning", site=site.name, evidence=evidence, fix=fix)
+    for cause, name, evidence, text in differences(run.data.sites, run.data.targets, run.data.spec):
+        yield Finding(cause=cause, severity="warning", site=name, evidence=evidence, fix=Fix(text=text))
 
 
 class SiteTraces:

@@ -1,11 +1,11 @@
 """The one round loop: sites train, their updates are screened, and the accepted ones are aggregated."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.faults.diagnosis import diagnose_run
-from jepaflow.tasks.federation.attempts import round_requests
+from jepaflow.tasks.federation.attempts import TrainSites, ask_together, round_requests
 from jepaflow.tasks.federation.findings import SiteTraces
 from jepaflow.tasks.federation.injection import collude
 from jepaflow.tasks.federation.rounds import close_round
@@ -13,8 +13,6 @@ from jepaflow.tasks.federation.screening.screen import screen
 from jepaflow.tasks.federation.site import train_site
 from jepaflow.tasks.run.description import Run, load_run
 from jepaflow.tasks.run.journal import Entry, RoundRecord, SiteReply, SiteRequest, read_journal
-
-TrainSites = Callable[[Sequence[SiteRequest]], Iterable[SiteReply]]
 
 
 def train_in_turn(requests: Sequence[SiteRequest]) -> list[SiteReply]:
@@ -45,7 +43,7 @@ def run_rounds(
     while not is_last(run, record):
         began = time.time()
         requests, resting = round_requests(folder, run, read_journal(folder))
-        entries = screen_updates(folder, [*train_sites(requests), *resting])
+        entries = screen_updates(folder, [*ask_together(train_sites, requests, run.config.federation), *resting])
         yield (record := aggregate(folder, entries, traces, began))
 
 

@@ -9,6 +9,7 @@ from jepaflow.tasks.faults.finding import Finding
 from jepaflow.tasks.federation.aggregation import combine, fitted_to
 from jepaflow.tasks.federation.attempts import quorum, site_request
 from jepaflow.tasks.federation.screening.screen import damage
+from jepaflow.tasks.federation.secure import mean_metrics
 from jepaflow.tasks.run.description import Run, load_initial_weights
 from jepaflow.tasks.run.journal import Entry, RoundRecord, Verdict, commit, read_journal, reopen, start_hash
 from jepaflow.tasks.sharding.store import Store
@@ -53,6 +54,7 @@ def close_round(
             server_state = store.put(state, config.sharding) if state else None
         elif any(record.outcome != "rolled_back" for record in history[1 - MAX_CONSECUTIVE_ROLLBACKS :]):
             outcome = "rolled_back"
+    has_total = config.federation.secure and all(entry.accepted for entry in entries)
     record = RoundRecord(
         round=len(history),
         previous=last.hash,
@@ -67,7 +69,7 @@ def close_round(
         server_state=server_state,
         samples_seen=last.samples_seen + sum(run.samples_a_round(entry.site) for entry in entries),
         rebuilt=parent.rebuilt,
-        metrics=_mean_metrics(entries),
+        metrics=mean_metrics(store, entries) if has_total else _mean_metrics(entries),
     )
     record = commit(folder, record)
     if outcome != "stopped":

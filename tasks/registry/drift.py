@@ -56,7 +56,9 @@ def drift_findings(folder: RunFolder, run: Run, executor: Executor) -> list[Find
             return [_finding(f"{evidence}: {listed(sorted({*odd.names()}))}.")] * is_much(len(odd), samples)
         counts = unfamiliar_at_sites(champion.detector, model, data, scratch, run.environment.threads, executor)
         return [
-            _finding(f"{flagged:,} of {samples:,} held-out samples are unlike the data of the champion, {uri}.", site)
+            _finding(
+                f"{flagged:,} of {samples:,} held-out samples are unlike the data of the champion, {uri}.", site or None
+            )
             for site, (flagged, samples) in counts.items()
             if is_much(flagged, samples)
         ]

@@ -42,7 +42,7 @@ class Registration(Value):
 
 def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor, probing: Probing) -> Registration:
     name, candidate = run.config.model_name, final_candidate(folder, run, last)
-    stored = _as_stored(folder, run, last, _as_served(candidate, probing), probing, executor)
+    stored = _as_stored(folder, run, last, as_served(candidate, probing), probing, executor)
     refits = stored.card.started_from if run.is_fit else None
     version, record = add_version(name, stored, _samples(run), folder.scratch, refits), _record(run.data, probing)
     tags = {LABELS_TAG: record.labels, FINGERPRINT_TAG: record.fingerprint}
@@ -128,7 +128,7 @@ def _tags(name: str, version: int) -> dict[str, str]:
     return mlflow_client().get_model_version(name, str(version)).tags
 
 
-def _as_served(candidate: Candidate, probing: Probing) -> Candidate:
+def as_served(candidate: Candidate, probing: Probing) -> Candidate:
     choices = candidate.embedding_choices()
     return choices[probing.heads[0].features if probing.heads else next(iter(choices))] if choices else candidate
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import torch
 
@@ -20,6 +21,7 @@ from jepaflow.tasks.registry.card import CARD, StoredModel
 from jepaflow.tasks.registry.packaging import CONTENTS, check_copy, check_load_back, has_programs_of, save_model
 from jepaflow.tasks.registry.published import load_published
 from jepaflow.tasks.registry.to_safetensors import load_export
+from jepaflow.tasks.remote.site_models import check_signature, delivered_to_sites, delivered_version
 from jepaflow.tasks.tracking.client import ignoring, mlflow_client, tracking_uri, workspace_uri
 
 REGISTERED = re.compile(r"models:/([^/@]+)(?:@(.+)|/(\d+|latest))")
@@ -78,6 +80,11 @@ def load_model(uri: str) -> StoredModel:
         return load_published(uri)
     if uri.lower().endswith(".safetensors") and not URI.match(uri):
         return load_export(Path(uri))
+    if delivered := _delivered(uri):
+        check_signature(delivered)
+        return StoredModel.read(delivered)
+    if (Path(uri) / CARD).is_file():  # a site's own
+        return StoredModel.read(Path(uri))
     with _opened(uri) as folder:
         if not (folder / CONTENTS / CARD).exists():
             raise InputError(f"{uri}: is not a model that jepaflow made. `jepaflow runs` lists those that are.")
@@ -108,7 +115,19 @@ def require_model(name: str, written: str) -> None:
 
 def pinned(uri: str) -> str:
     """A URI that will name the same model tomorrow."""
+    if delivered := _delivered(uri):
+        return f"models:/{unquote(delivered.parent.name)}/{delivered.name}"
     return uri if LOGGED.fullmatch(uri) else "models:/{}/{}".format(*find_version(uri))
+
+
+def _delivered(uri: str) -> Path | None:
+    """At a remote site, a name that its own registry does not have stands for the model that it was sent."""
+    if not ((parts := REGISTERED.fullmatch(uri)) and (folders := delivered_to_sites(parts[1]))):
+        return None
+    with contextlib.suppress(InputError):
+        require_model(parts[1], uri)
+        return None
+    return delivered_version(uri, folders, parts[2], parts[3])
 
 
 def _source(uri: str) -> str:

@@ -15,8 +15,9 @@ from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.models.frozen.store import frozen_bytes, frozen_needed
 from jepaflow.tasks.data.at_site import PrepareRequest
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, ComparisonRequest, EvaluationRequest, Sums
+from jepaflow.tasks.evaluation.site_scores import Delivered, DeliveryRequest
 from jepaflow.tasks.federation.screening.admission import MAX_BYTES_FACTOR
-from jepaflow.tasks.remote.protocol import FROZEN_FILE, Compare, Job, Measure, Prepare, Response, Train
+from jepaflow.tasks.remote.protocol import FROZEN_FILE, Compare, Deliver, Job, Measure, Prepare, Response, Train
 from jepaflow.tasks.remote.settings import settings_of
 from jepaflow.tasks.run.description import load_run
 from jepaflow.tasks.run.executor import SiteFailure
@@ -49,7 +50,9 @@ def remote_call(job: str, request: Any) -> RemoteCall:
 def _prepare(job: str, request: PrepareRequest) -> RemoteCall:
     def receive(response: Response, _: Store) -> Value:
         prepared = _expected(response.prepared)
-        return prepared.model_copy(update={"site": prepared.site.model_copy(update={"name": request.site})})
+        return prepared.model_copy(
+            update={"site": prepared.site.model_copy(update={"name": request.site}), "own": None}
+        )
 
     settings = settings_of(Config(seed=request.seed, data=request.data))
     asked = request.model_dump(include={"spec", "rule", "targets", "unattended"})
@@ -66,8 +69,9 @@ def _train(job: str, request: SiteRequest) -> RemoteCall:
             shards = 1 + run.config.sharding.parity
             most = MAX_BYTES_FACTOR * shards * store.manifest(request.weights).data_bytes + SPARE_BYTES
             sent.copy(trained.update, store, most)
-        trace.parent.mkdir(parents=True, exist_ok=True)
-        trained.trace.save(trace)
+        if trained.trace:
+            trace.parent.mkdir(parents=True, exist_ok=True)
+            trained.trace.save(trace)
         failure = trained.failure and Verdict(reason="error", evidence=printable(trained.failure.evidence))
         told = trained.model_dump(include={"update", "state", "metrics", "seconds"})
         return SiteReply(site=request.site, attempt=request.attempt, failure=failure, **told)
@@ -117,6 +121,12 @@ def _compare(job: str, request: ComparisonRequest) -> RemoteCall:
     return RemoteCall(work, ours.tensors | theirs.tensors, ours.receive)
 
 
+def _deliver(job: str, request: DeliveryRequest) -> RemoteCall:
+    measure = _measure("evaluate", request)
+    work = Deliver.model_validate(dict(measure.work) | {"job": job, "announcement": request.announcement})
+    return RemoteCall(work, measure.tensors, lambda response, _: Delivered(scores=_expected(response.delivered)))
+
+
 def _shared_frozen(config: Config, scratch: str) -> dict[str, str]:
     """Every request names the frozen models that it needs, and a site fetches those that it does not have yet."""
     store = Store(scratch)
@@ -139,4 +149,5 @@ _CALLS: dict[Kind, Callable[[str, Any], RemoteCall]] = {
     "train": _train,
     "measure": _measure,
     "compare": _compare,
+    "deliver": _deliver,
 }

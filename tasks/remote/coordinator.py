@@ -18,9 +18,9 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import counted, printable
 from jepaflow.tasks.remote.calls import remote_call
 from jepaflow.tasks.remote.keys import coordinator_key_path, read_key
-from jepaflow.tasks.remote.protocol import BadSignature, Request, Response, signed, verified
+from jepaflow.tasks.remote.protocol import BadSignature, Masking, Request, Response, signed, verified
 from jepaflow.tasks.remote.settings import Refusal, check_settings, settings_of
-from jepaflow.tasks.remote.transport import SiteFolder, pause_after, shared_store
+from jepaflow.tasks.remote.transport import SiteFolder, pause_after, publish_release, shared_store
 from jepaflow.tasks.run.executor import Reply, SiteFailure
 from jepaflow.tasks.sharding.manifest import first_problem
 from jepaflow.tasks.sharding.store import ShardError, Store, check_store
@@ -39,6 +39,8 @@ class RemoteExecutor:
         check_store(self._url, "runner.store")
         self._patience, self._shelf_name = config.runner.patience, uuid.uuid4().hex
         self._shared = SharedTensors(shared_store(self._url, self._shelf_name))
+        self._roster = tuple(sorted(self._keys)) if config.federation.secure else ()
+        publish_release(self._url)
         self._waiting: dict[str, str] = {}
         self._closed = threading.Event()
         print(f"Reaching {counted(len(self._keys), 'remote site')} through {self._url}…", file=sys.stderr)
@@ -66,6 +68,9 @@ class RemoteExecutor:
                 patience=self._patience,
                 deadline=deadline,
                 work=call.work,
+                secure=Masking(roster=self._roster, nonce=getattr(job_request, "nonce", None))
+                if self._roster
+                else None,
             )
             self._waiting[request.id] = site
             try:

@@ -4,10 +4,13 @@ import os
 from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from jepaflow.configs.federation import KEY_PREFIX
+from jepaflow.configs.site import PEER_KEY_PREFIX
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
 
@@ -44,6 +47,16 @@ def read_key(path: Path, if_absent: str) -> Ed25519PrivateKey:
 
 def public_text(key: Ed25519PrivateKey) -> str:
     return KEY_PREFIX + key.public_key().public_bytes_raw().hex()
+
+
+def exchange_key(key: Ed25519PrivateKey) -> X25519PrivateKey:
+    """For secure aggregation. It follows from the signing key, so a site has one file to keep."""
+    seed = HKDF(hashes.SHA256(), length=32, salt=None, info=b"jepaflow exchange key").derive(key.private_bytes_raw())
+    return X25519PrivateKey.from_private_bytes(seed)
+
+
+def peer_key_text(key: Ed25519PrivateKey) -> str:
+    return PEER_KEY_PREFIX + exchange_key(key).public_key().public_bytes_raw().hex()
 
 
 def is_signed(content: bytes, signature: bytes, public: str) -> bool:

@@ -16,6 +16,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.supervised import LabelSpec
 from jepaflow.tasks.data.at_site import PreparedSite
 from jepaflow.tasks.data.prepared import HoldoutRule, Target
+from jepaflow.tasks.evaluation.site_scores import Announcement, SiteScores
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.remote.keys import is_signed
 from jepaflow.tasks.run.jobs import jobs_of_kind
@@ -85,7 +86,22 @@ class Compare(Strict):
     theirs: Measure
 
 
-Job = Prepare | Train | Measure | Compare
+class Deliver(Work):
+    job: Literal["deliver"] = "deliver"
+    samples: NonNegativeInt
+    targets: tuple[str, ...]
+    readouts: Sha256 | None
+    announcement: Announcement
+
+
+Job = Prepare | Train | Measure | Compare | Deliver
+
+
+class Masking(Strict):
+    """`roster` names all the sites. They get the same `nonce` for a job, and each masks with it only once."""
+
+    roster: tuple[str, ...] = Field(max_length=MAX_SITES)
+    nonce: Token | None
 
 
 class Request(Strict):
@@ -99,6 +115,8 @@ class Request(Strict):
     patience: PositiveFloat
     deadline: PositiveFloat | None
     work: Job = Field(discriminator="job")
+    # Left out unless it is asked for, for 0.1.0's sites.
+    secure: Masking | None = Field(None, exclude_if=lambda secure: secure is None)
 
 
 class Failure(Value):
@@ -114,11 +132,11 @@ class Trained(Value):
     metrics: dict[MetricName, float] = Field(max_length=64)
     seconds: float
     failure: Failure | None
-    trace: Trace
+    trace: Trace | None
 
 
 class Response(Value):
-    """It has at most one of the last four. With none, it is a heartbeat, whose `beat` rises each time."""
+    """It has at most one of the last five. With none, it is a heartbeat, whose `beat` rises each time."""
 
     format: Literal[1] = 1
     order: Token
@@ -127,6 +145,7 @@ class Response(Value):
     prepared: PreparedSite | None = None
     trained: Trained | None = None
     sums: Sha256 | None = None
+    delivered: SiteScores | None = None
 
     @model_validator(mode="after")
     def _is_safe_to_keep(self) -> Self:
@@ -134,13 +153,13 @@ class Response(Value):
         paths = [getattr(self.prepared.site, part).path for part in SELECTIONS] if self.prepared else []
         if not all(re.fullmatch(TOKEN_PATTERN, path) for path in paths):
             raise ValueError("it names a path, where a token belongs")
-        if self.trained and self.trained.trace.format != Trace().format:
+        if self.trained and self.trained.trace and self.trained.trace.format != Trace().format:
             raise ValueError("its trace has another format")
         return self
 
     @property
     def final(self) -> bool:
-        return any((self.failure, self.prepared, self.trained, self.sums))
+        return any((self.failure, self.prepared, self.trained, self.sums, self.delivered))
 
 
 Message = TypeVar("Message", Request, Response)

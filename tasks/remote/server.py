@@ -65,7 +65,7 @@ class Server:
         self._site, self._key, self._home = site, key, Workspace.current().path / "sites" / site.name
         self._site_folder, self._work = (
             SiteFolder(site.store, site.name, patience=0),
-            SiteWork(site, self._home, workers, log),
+            SiteWork(site, key, self._home, workers, log),
         )
         self._open: dict[str, _Open] = {}
         self._worker, self._news, self._stopped = ThreadPoolExecutor(1), threading.Event(), False

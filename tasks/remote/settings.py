@@ -62,7 +62,7 @@ KEYS = (
 FROZEN_KEYS = ("model.frozen", *_numbers("adapt", AdaptConfig))
 # Sent only when set, for the same reason.
 OPTIONAL_KEYS = (
-    *("data.range", "data.resize", "data.tile"),
+    *("data.range", "data.resize", "data.tile", "data.classes"),
     *(f"views.{key}" for key in SENSOR_VIEWS),
     # The names among these are only compared with those of the site's channels.
     *(f"data.signals.{key}" for key in ("channels", "bands", "incomplete", "defects")),
@@ -100,6 +100,11 @@ def config_at_site(settings: Settings, site: SiteSettings) -> Config:
         raise Refusal(f"data.kind: the run is for {config.data.kind}s, and the site's config says {site.data.kind}s")
     signals = config.data.signals.model_copy(update={key: value for key, value in site.data.signals if value})
     data = config.data.model_copy(
-        update=dict(site.data) | {"signals": signals, "range": site.data.range or config.data.range}
+        update=dict(site.data)
+        | {
+            "signals": signals,
+            "range": site.data.range or config.data.range,
+            "classes": config.data.classes | site.data.classes,
+        }
     )
     return config.model_copy(update={"data": data, "train": config.train.model_copy(update=dict(site.train))})

@@ -1,22 +1,25 @@
 """Trying a site's data and its access, without a request."""
 
 import contextlib
+import importlib.metadata
 import uuid
 
 from jepaflow.configs.section import Value
 from jepaflow.configs.site import SiteSettings
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.retries import Outage
+from jepaflow.configs.support.text import printable
 from jepaflow.tasks.data.at_site import PrepareRequest, described, prepare_alone
 from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.remote.settings import config_at_site
-from jepaflow.tasks.remote.transport import SiteFolder
+from jepaflow.tasks.remote.transport import SiteFolder, coordinator_release
 from jepaflow.tasks.training.device import choose_device
 
 
 class SiteCheck(Value):
     """`labels` are as a coordinator would be told them. `notes` stay here."""
 
+    release: str
     samples: int
     held_out: int
     labels: tuple[Target, ...]
@@ -39,7 +42,13 @@ def check_site(site: SiteSettings) -> SiteCheck:
         warnings.append(
             f"Only {held_out} samples are held out at data.holdout {config.data.holdout}: too few for sums."
         )
+    ours, theirs = importlib.metadata.version("jepaflow"), coordinator_release(site.store)
+    if theirs and theirs != ours:
+        warnings.append(
+            printable(f"This site runs jepaflow {ours}, and its coordinator {theirs}. Install one release everywhere.")
+        )
     return SiteCheck(
+        release=ours,
         samples=samples,
         held_out=held_out,
         labels=told.targets,

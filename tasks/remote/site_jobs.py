@@ -8,8 +8,11 @@ import math
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from jepaflow.configs.data import MAX_CHANNELS, MAX_IMAGE_SIZE
 from jepaflow.configs.schema import Config
@@ -24,12 +27,17 @@ from jepaflow.tasks.data.at_site import PreparedSite, PrepareRequest
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.evaluation.candidate import Candidate
-from jepaflow.tasks.evaluation.site import ComparisonRequest, EvaluationRequest, Sums
+from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, ComparisonRequest, EvaluationRequest, Sums
+from jepaflow.tasks.evaluation.site_scores import Delivered, DeliveryRequest, SiteScores
+from jepaflow.tasks.faults.diagnosis import diagnose_run
+from jepaflow.tasks.faults.finding import alarms
 from jepaflow.tasks.faults.trace import Trace
+from jepaflow.tasks.federation.secure import contribution
 from jepaflow.tasks.remote.protocol import (
     FROZEN_FILE,
     SELECTIONS,
     Compare,
+    Deliver,
     Failure,
     Measure,
     Prepare,
@@ -39,7 +47,9 @@ from jepaflow.tasks.remote.protocol import (
     Trained,
     Work,
 )
+from jepaflow.tasks.remote.secure import Masker
 from jepaflow.tasks.remote.settings import Refusal, config_at_site
+from jepaflow.tasks.remote.site_models import publish, sign, versions_folder
 from jepaflow.tasks.remote.transport import SiteFolder, shared_store
 from jepaflow.tasks.run.description import Run, save_run
 from jepaflow.tasks.run.environment import Environment, usable_cores
@@ -62,30 +72,60 @@ def without_detail(error: str) -> str:
 class SiteWork:
     """Does one request at a time, in `home`. `log` is for what must stay at the site."""
 
-    def __init__(self, site: SiteSettings, home: Path, workers: Executor, log: Callable[[str], None]) -> None:
-        self._site, self._home, self._workers, self._log = site, home, workers, log
+    def __init__(
+        self, site: SiteSettings, key: Ed25519PrivateKey, home: Path, workers: Executor, log: Callable[[str], None]
+    ) -> None:
+        self._site, self._key, self._home, self._workers, self._log = site, key, home, workers, log
         self._fetched, self._scratch = Store(str(home / "fetched")), Store(str(home / "scratch"))
+        self._masker = Masker(site, key, home / "nonces")
 
     def do(self, request: Request) -> Response:
         """Raises Refusal, or a SiteFailure whose evidence is private."""
         work = request.work
+        self._masker.check(request)
         self._scratch.clear()
         if isinstance(work, Prepare):
             return Response(order=request.id, prepared=self._prepare(request, work))
         if isinstance(work, Train):
             self._receive_frozen(request, work)
             return Response(order=request.id, trained=self._train(request, work))
-        measures = (work.ours, work.theirs) if isinstance(work, Compare) else (work,)
-        for part in measures:
-            self._receive_frozen(request, part)
-        requests = [self._evaluation(part) for part in measures]
-        self._fetch(request, [ref for part in measures for ref in (part.weights, part.readouts) if ref])
-        for readouts in filter(None, (part.readouts for part in measures)):
-            self._fetched.copy(readouts, self._scratch)
+        if isinstance(work, Deliver):
+            return Response(order=request.id, delivered=self._take_delivery(request, work))
+        requests = self._evaluations(request, (work.ours, work.theirs) if isinstance(work, Compare) else (work,))
         job_request = ComparisonRequest(ours=requests[0], theirs=requests[1]) if requests[1:] else requests[0]
         ref = self._run(request, job_request, Sums).ref
+        if request.secure:
+            classes = max([1, *(len(target.classes) for target in requests[0].targets)])
+            masked = self._masker.masked_sums(request, self._scratch.get(ref).tensors, classes)
+            ref = self._scratch.put(masked, SCRATCH_LAYOUT)
         self._send(request, self._scratch, ref)
         return Response(order=request.id, sums=ref)
+
+    def _evaluations(self, request: Request, parts: Sequence[Measure | Deliver]) -> list[EvaluationRequest]:
+        for part in parts:
+            self._receive_frozen(request, part)
+        requests = [self._evaluation(part, secure=bool(request.secure)) for part in parts]
+        self._fetch(request, [ref for part in parts for ref in (part.weights, part.readouts) if ref])
+        for readouts in filter(None, (part.readouts for part in parts)):
+            self._fetched.copy(readouts, self._scratch)
+        return requests
+
+    def _take_delivery(self, request: Request, work: Deliver) -> SiteScores:
+        told, incoming = work.announcement, self._home / "incoming"
+        self._log(f"Run {told.run[:8]} of {told.model} was {told.status}. {told.reason}")
+        shutil.rmtree(incoming, ignore_errors=True)
+        (evaluation,) = self._evaluations(request, [work])
+        traces = next(self._home.glob(f"runs/{told.run}/sites/*/traces"), None)
+        local = {"own": self._opened(work)[1].own, "out": str(incoming), "traces": traces and str(traces)}
+        delivered = self._run(request, DeliveryRequest(**dict(evaluation), announcement=told, **local), Delivered)
+        for remark in delivered.remarks:
+            self._log(remark)
+        if told.version:
+            folder = versions_folder(self._home, told.model) / str(told.version)
+            sign(incoming, self._key, self._site.coordinator, request.id)
+            publish(incoming, folder, champion=told.status == "promoted")
+            self._log(f"It is here as models:/{told.model}/{told.version}, with a report: {folder / 'report.html'}")
+        return delivered.scores if self._masker.shares(request, "scores") else SiteScores()
 
     def _prepare(self, request: Request, work: Prepare) -> PreparedSite:
         config, fewest = config_at_site(work.settings, self._site), self._site.limits.fewest_samples
@@ -100,7 +140,16 @@ class SiteWork:
         (self._home / "prepared").mkdir(exist_ok=True)
         write_atomically(self._home / "prepared" / f"{token}.json", kept.model_dump_json())
         pathless = {part: getattr(prepared.site, part).model_copy(update={"path": token}) for part in SELECTIONS}
-        return prepared.model_copy(update={"site": prepared.site.model_copy(update=pathless)})
+        site = prepared.site.model_copy(update=pathless)
+        prepared = prepared.model_copy(update={"site": site, "own": None})
+        if not request.secure:
+            return prepared
+        sums = {"sums": torch.tensor(prepared.sums, dtype=torch.float64).flatten()}
+        masked = self._masker.masked(request, sums) if request.secure.nonce else {}
+        changes: dict[str, object] = {"masked": {name: tuple(words.tolist()) for name, words in masked.items()}}
+        if not self._masker.shares(request, "statistics"):
+            changes |= {"sums": (), "site": site.model_copy(update={"profile": None})}
+        return prepared.model_copy(update=changes | {"roster": self._masker.digest})
 
     def _train(self, request: Request, work: Train) -> Trained:
         (config, prepared, environment), folder = self._opened(work), RunFolder(self._home / "runs" / work.run)
@@ -132,16 +181,26 @@ class SiteWork:
             self._fetched.copy(work.weights, store)
             told = work.model_dump(include={"site", "round", "attempt", "weights", "state"})
             reply = self._run(request, SiteRequest(run_folder=str(folder.path), **told), SiteReply)
+            if reply.update and request.secure:
+                part = contribution(store.get(reply.update).tensors, site.train.count, reply.metrics)
+                reply = reply.model_copy(
+                    update={"update": store.put(self._masker.masked(request, part), config.sharding)}
+                )
             if reply.update:
                 self._send(request, store, reply.update)
         finally:
             store.clear()
         if reply.failure:
             self._log(reply.failure.evidence)
+        trace, shared = Trace.load(folder.trace(work.site, work.round)), self._masker.shares(request, "traces")
+        if not shared:  # the coordinator cannot diagnose it
+            for finding in alarms(diagnose_run({self._site.name: trace}, config)):
+                self._log(f"In round {work.round}: {finding}")
         return Trained(
             failure=reply.failure and Failure(reason="error", evidence=without_detail(reply.failure.evidence)),
-            trace=self._fit_to_leave(Trace.load(folder.trace(work.site, work.round)), held_out < site.fewest),
-            **reply.model_dump(include={"update", "state", "metrics", "seconds"}),
+            trace=self._fit_to_leave(trace, held_out < site.fewest) if shared else None,
+            metrics=reply.metrics if shared else {},
+            **reply.model_dump(include={"update", "state", "seconds"}),
         )
 
     def _labels(self, prepared: PreparedSite, work: Train) -> tuple[int, int]:
@@ -156,7 +215,7 @@ class SiteWork:
         crash = trace.crash and trace.crash.model_copy(update={"message": without_detail(trace.crash.message)})
         return trace.model_copy(update={"crash": crash, "validations": () if few_held_out else trace.validations})
 
-    def _evaluation(self, work: Measure) -> EvaluationRequest:
+    def _evaluation(self, work: Measure | Deliver, *, secure: bool) -> EvaluationRequest:
         config, prepared, environment = self._opened(work)
         self._check_cell_size(prepared.site.train.count, "to train on")
         if work.job == "evaluate":
@@ -168,7 +227,7 @@ class SiteWork:
             candidate=Candidate(
                 config=config, spec=work.spec, device=environment.device, store=self._fetched.url, weights=work.weights
             ),
-            site=prepared.site,
+            site=prepared.site.model_copy(update={"secure": secure}),
             samples=work.samples,
             targets=tuple(targets[name] for name in work.targets),
             threads=environment.threads,

@@ -1,5 +1,6 @@
 """Where things lie in the store that the coordinator and its sites share. Each folder has one writer.
 
+shelves/release             the coordinator's jepaflow release, for `site check`
 shelves/SHELF/REF/          weights, from the coordinator
 sites/NAME/orders/ID        a request, for as long as the coordinator waits for it
 sites/NAME/answers/ID       its response
@@ -7,6 +8,7 @@ sites/NAME/answers/ID.out/  the tensors that the response names
 """
 
 import contextlib
+import importlib.metadata
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -27,8 +29,7 @@ class SiteFolder:
 
     def __init__(self, url: str, site: str, patience: float | None = None) -> None:
         self.url = f"{url.rstrip('/')}/sites/{site}"
-        on_disk = url.startswith("file://")
-        self._objects = _Files(Path(self.url.removeprefix("file://"))) if on_disk else Objects(self.url, patience)
+        self._objects = _objects(self.url, patience)
 
     def read(self, path: str) -> bytes | None:
         try:
@@ -51,6 +52,22 @@ class SiteFolder:
 
 def shared_store(url: str, shelf: str, patience: float | None = None) -> Store:
     return Store(f"{url.rstrip('/')}/shelves/{shelf}", patience)
+
+
+def publish_release(url: str) -> None:
+    _objects(f"{url.rstrip('/')}/shelves", None).write({"release": importlib.metadata.version("jepaflow").encode()})
+
+
+def coordinator_release(url: str) -> str | None:
+    """Unsigned, so only for a message. None before the first run, and under a coordinator of release 0.1.0."""
+    try:
+        return _objects(f"{url.rstrip('/')}/shelves", 0).read("release", 40).decode(errors="replace")
+    except OSError:
+        return None
+
+
+def _objects(url: str, patience: float | None) -> "_Files | Objects":
+    return _Files(Path(url.removeprefix("file://"))) if url.startswith("file://") else Objects(url, patience)
 
 
 class _Files:

@@ -39,6 +39,9 @@ def curve_figures(folder: RunFolder, names: Sequence[str], history: Sequence[Rou
                 legend += [(line, name[:20])] if len(names) <= MAX_NAMED_SITES else []
             if rejected := [(x, y) for x, y, entry in points if not entry.accepted]:
                 axes.plot(*zip(*rejected, strict=True), "x", color=colour)
+        means = {record.round: record.metrics[metric] for record in history if metric and metric in record.metrics}
+        if means and not axes.lines:  # secure aggregation shows only these
+            legend.append((axes.plot(list(means), list(means.values()), linewidth=1.3)[0], "all sites"))
         # Round 0 would set the scale of a training curve: an untrained loss can be ten times the rest.
         shown = [each for each in evaluations if held_out in each.metrics and (each.round or metric is None)]
         if any(each.round for each in shown):

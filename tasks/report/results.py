@@ -3,14 +3,18 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from jepaflow.configs.support.text import listed
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.evaluation.evaluate import Evaluation
 from jepaflow.tasks.evaluation.neighbours import Picture
 from jepaflow.tasks.evaluation.probes import Probing
-from jepaflow.tasks.faults.finding import SEVERITIES, Finding
+from jepaflow.tasks.evaluation.site_scores import SiteScores
+from jepaflow.tasks.faults.finding import SEVERITIES, Finding, Fix
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.registry.promotion import Registration
+from jepaflow.tasks.report.wording import SITE_MODELS
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.journal import RoundRecord
 from jepaflow.tasks.run.summary import Status, Summary, plain
@@ -33,11 +37,14 @@ class Results:
     finetuning: Finetuning | None = None
     error: str | None = None
     damaged: bool = False
+    site_scores: Mapping[str, SiteScores] = field(default_factory=dict)
 
 
 def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], results: Results, began: float) -> Summary:
-    status, reason = _verdict(history, results)
+    status, reason = verdict(history, results)
     reason = f"{run.preface} {reason}" if run.preface and not results.error else reason
+    if results.registration and (worse := results.registration.comparison.worse_at):
+        reason += f" It is worse than the last champion at {listed(worse)}."
     tuning = results.finetuning
     trained, probing, registration = results.trained, results.probing, results.registration
     names = [site.name for site in run.data.sites]
@@ -71,6 +78,8 @@ def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], resul
                 "rounds_rejected": sum(
                     not record.by_site[index].accepted for record in history if index in record.by_site
                 ),
+                **_scores(results.site_scores.get(site.name, SiteScores())),
+                "model": str(folder.site_model(index)) if folder.site_model(index).exists() else None,
             }
             for index, site in enumerate(run.data.sites)
         ],
@@ -83,14 +92,24 @@ def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], resul
     )
 
 
+def _scores(site: SiteScores) -> dict[str, Any]:
+    """A model that was not scored is null."""
+    told = plain(site)
+    return told | {"scores": {model: told["scores"].get(model) for model in SITE_MODELS}}
+
+
 def _findings(results: Results) -> list[Finding]:
     """The gravest first. A training that went wrong explains its poor head."""
     broke = any(finding.severity == "critical" for finding in results.findings)
     found = [*results.findings, *(() if broke else results.probing.findings)]
+    for site, loss in results.registration.comparison.worse_at.items() if results.registration else ():
+        evidence = f"The new champion won on all sites' samples together, and is worse here. {loss.in_words()}."
+        fix = Fix(text="See which model the site uses. `jepaflow rollback` restores the last champion for all.")
+        found.append(Finding(cause="worse_at_site", severity="warning", site=site, evidence=evidence, fix=fix))
     return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
-def _verdict(history: Sequence[RoundRecord], results: Results) -> tuple[Status, str]:
+def verdict(history: Sequence[RoundRecord], results: Results) -> tuple[Status, str]:
     if results.error:
         return "aborted" if results.damaged else "failed", results.error
     if history[-1].outcome == "stopped":

@@ -11,6 +11,8 @@ from jepaflow.tasks.run.summary import METRIC_NAMES
 HEAD_COLUMNS = ("label", "head on", "metric", "score", "95% interval", "scored on")
 PROBE_KINDS = {"few_label": "few labels", "linear": "linear", "knn": "kNN", "ridge": "ridge"}
 DISTILLATION_COLUMNS = ("model", "head's score", "parameters", "images a second")
+SITE_MODELS = ("shared", "personal", "alone")
+SITE_COLUMNS = ("site", *SITE_MODELS, "uses", "labels")
 PROBE_COLUMNS = ("label", "probe", "trained", "95% interval", "untrained", "raw input", "scored on")
 
 
@@ -20,6 +22,31 @@ def figure(value: float | None, metric: str = "") -> str:
     if metric.startswith(("accuracy", "balanced")):
         return f"{100 * value:.1f}%"
     return f"{value:.3f}" if metric.lower().startswith("auroc") else f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
+
+
+def metric_name(metric: str) -> str:
+    return METRIC_NAMES.get(metric, metric.replace("mae", "MAE"))
+
+
+def site_rows(sites: Sequence[Mapping[str, Any]], *, intervals: bool) -> list[list[str]]:
+    """For the sites that told which model they use."""
+
+    def cell(site: Mapping[str, Any], model: str) -> str:
+        bounds = [figure(each, site["metric"]) for each in site["intervals"].get(model, ())]
+        return figure(site["scores"][model], site["metric"] or "") + f" ({' to '.join(bounds)})" * bool(
+            bounds and intervals
+        )
+
+    return [
+        [
+            site["name"],
+            *(cell(site, model) for model in SITE_MODELS),
+            site["uses"],
+            f"{site['n']:,}" if site["n"] else "n/a",
+        ]
+        for site in sites
+        if site.get("uses")
+    ]
 
 
 def head_rows(heads: Sequence[Mapping[str, Any]], baselines: Sequence[Mapping[str, Any]]) -> list[list[str]]:
@@ -33,7 +60,7 @@ def head_rows(heads: Sequence[Mapping[str, Any]], baselines: Sequence[Mapping[st
         entries += [{"name": f"not chosen: {name}", "value": value, "interval": ()} for name, value in others.items()]
         for entry in [*entries, *(baselines if head is heads[0] else ())]:
             bounds = " to ".join(figure(bound, metric) for bound in entry["interval"])
-            scored = [METRIC_NAMES.get(metric, metric.replace("mae", "MAE")), figure(entry["value"], metric), bounds]
+            scored = [metric_name(metric), figure(entry["value"], metric), bounds]
             rows.append([head["target"], entry["name"], *scored, f"{head['n']:,} {head['protocol']}{drawn}"])
     return rows
 

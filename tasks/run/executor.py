@@ -52,7 +52,7 @@ class TooFewAnswers(OSError):
 
 def quorum_for(config: Config, data: PreparedData) -> float:
     """The share of the sites that must answer. Where the coordinator has the data itself, none has an excuse."""
-    return 1.0 if data.readable else config.federation.quorum
+    return 1.0 if data.readable else config.federation.needed_share
 
 
 def answers(job: str, outcomes: Mapping[str, Reply | SiteFailure], quorum: float) -> list[Reply]:
@@ -79,10 +79,16 @@ def ask_each(
     executor: Executor, job: str, requests: Mapping[str, Value], reply: type[Reply], quorum: float = 1.0
 ) -> list[Reply]:
     """`requests` are by site. Sites that fail are left out, as long as the share `quorum` answers."""
+    return answers(job, outcomes_of(executor, job, requests, reply), quorum)
+
+
+def outcomes_of(
+    executor: Executor, job: str, requests: Mapping[str, Value], reply: type[Reply]
+) -> dict[str, Reply | SiteFailure]:
     threads = ThreadPoolExecutor(MAX_SITES_AT_ONCE)
     try:
         asked = {site: threads.submit(ask, executor, job, request, reply, site) for site, request in requests.items()}
-        return answers(job, {site: outcome.result() for site, outcome in asked.items()}, quorum)
+        return {site: outcome.result() for site, outcome in asked.items()}
     finally:
         threads.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, closing the executor ends them
 

@@ -7,17 +7,18 @@ from typing import Any, Literal, NamedTuple
 from jepaflow.configs.section import Value
 
 Heartbeat = Callable[[], None]
-Kind = Literal["prepare", "train", "measure", "compare"]
+Kind = Literal["prepare", "train", "measure", "compare", "deliver"]
 
 
 class SiteJob(NamedTuple):
     """`function` takes a request and a heartbeat. `kind` is the form in which a remote site is asked and answers.
 
-    Most jobs are a `measure`: from an EvaluationRequest to Sums.
+    Most jobs are a `measure`: from an EvaluationRequest to Sums. A secure site does only those that are `maskable`.
     """
 
     function: str
     kind: Kind
+    maskable: bool = True
 
 
 JOBS = {
@@ -30,9 +31,11 @@ JOBS = {
     "sum_for_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:sum_for_heads", "measure"),
     "score_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:score_heads", "measure"),
     "novelty": SiteJob("jepaflow.tasks.evaluation.novelty:novelty_at_site", "measure"),
-    "cluster_unlabelled": SiteJob("jepaflow.tasks.evaluation.self_training:cluster_unlabelled", "measure"),
-    "probe": SiteJob("jepaflow.tasks.evaluation.head_sums:probe_site", "measure"),
-    "score": SiteJob("jepaflow.tasks.evaluation.head_sums:score_site", "measure"),
+    "cluster_unlabelled": SiteJob("jepaflow.tasks.evaluation.self_training:cluster_unlabelled", "measure", False),
+    "sum_centred": SiteJob("jepaflow.tasks.delivery.personal:sum_centred", "measure"),
+    "deliver": SiteJob("jepaflow.tasks.delivery.site:deliver_at_site", "deliver"),
+    "probe": SiteJob("jepaflow.tasks.evaluation.head_sums:probe_site", "measure", False),
+    "score": SiteJob("jepaflow.tasks.evaluation.head_sums:score_site", "measure", False),
 }
 
 

@@ -13,7 +13,10 @@ from jepaflow.configs.support.workspace import RunFolder
 
 
 class SiteRequest(Value):
-    """`state` is the site's private state as of the last round that accepted it; `last_update` is what it last sent."""
+    """`state` is the site's private state as of the last round that accepted it; `last_update` is what it last sent.
+
+    A `nonce` makes a secure site's masks for this attempt.
+    """
 
     run_folder: str
     site: int
@@ -22,6 +25,7 @@ class SiteRequest(Value):
     weights: str
     state: str | None = None
     last_update: str | None = None
+    nonce: str | None = None
 
 
 class Verdict(Value):

@@ -203,6 +203,8 @@ def _final_metrics(summary: Summary) -> dict[str, float | None]:
         lowest = sorted(head["by_class"].items(), key=lambda each: each[1])[:MAX_RECALLS]
         metrics |= {f"{prefix}/recall/{key_part(name)}": recall for name, recall in lowest}
     metrics |= {f"baseline/{key_part(each['name'].replace(' ', '_'))}": each["value"] for each in summary.baselines}
+    for site in summary.sites:
+        metrics |= {f"sites/{key_part(site['name'])}/score/{model}": score for model, score in site["scores"].items()}
     for attribute, values in summary.recoverability.items():
         metrics[f"recoverability/{key_part(attribute)}"] = values["energy_ratio"]
     return metrics | {"spectral/cka_champion": (summary.champion or {}).get("cka")}

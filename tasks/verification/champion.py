@@ -37,11 +37,14 @@ INPUT_KEYS = ("shape", "resize", "tile", "range")
 
 
 class ChampionComparison(Value):
+    """`worse_at` are the sites at which a model that won is significantly worse."""
+
     won: bool
     reason: str
     against: str | None = None
     gain: Gain | None = None
     cka: float | None = None
+    worse_at: dict[str, Gain] = {}
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,9 @@ def _compare_encoders(
         reason += f" The champion was scored with its own head, from {counts}."
     if not won and news:
         reason += f" Only this version predicts {news}: `jepaflow promote` makes it the champion."
-    return ChampionComparison(won=won, reason=reason, gain=gain, cka=paired.label_free.cka())
+    return ChampionComparison(
+        won=won, reason=reason, gain=gain, cka=paired.label_free.cka(), worse_at=paired.losses_by_site() if won else {}
+    )
 
 
 def _compare_heads(

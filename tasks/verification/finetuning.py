@@ -22,7 +22,7 @@ from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, Gain
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest, Sums
 from jepaflow.tasks.faults.diagnosis import diagnose_run
 from jepaflow.tasks.faults.finding import Finding
-from jepaflow.tasks.federation.findings import SiteTraces, run_findings
+from jepaflow.tasks.federation.findings import SiteTraces, training_findings
 from jepaflow.tasks.run.description import Run, StartingPoint, finetuning_folder, load_run, save_run
 from jepaflow.tasks.run.executor import Executor, TooFewAnswers, ask_each, quorum_for
 from jepaflow.tasks.run.journal import read_journal
@@ -149,8 +149,7 @@ def stage_findings(folder: RunFolder) -> list[Finding]:
                 "fix": each.fix.model_copy(update={"set": {}}),
             }
         )
-        for each in run_findings(run, history, critical)
-        if each.cause != "no_samples"
+        for each in training_findings(run, history, critical)
     ]
 
 
@@ -165,7 +164,9 @@ def _tunable(model: Candidate) -> Candidate:
 def _sites_with_labels(
     run: Run, model: Candidate, heads: list[Validated], scratch: str, executor: Executor
 ) -> tuple[int, ...]:
-    """Those that have a batch of labels that are not held out."""
+    """Those that have a batch of labels that are not held out. Under secure aggregation, all must."""
+    if run.data.secure:
+        return run.active
     sites, targets = run.data.sites, tuple(each.target for each in heads)
     requests = {
         site.name: EvaluationRequest(

@@ -10,7 +10,7 @@ from jepaflow.tasks.evaluation.cross_validation import Validated
 from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.evaluation.label_free import LabelFreeComparison, Side
 from jepaflow.tasks.evaluation.probes import validate_heads
-from jepaflow.tasks.evaluation.scores import Gain, measurable
+from jepaflow.tasks.evaluation.scores import MIN_GROUPS, Gain, measurable
 from jepaflow.tasks.run.executor import Executor
 
 
@@ -30,9 +30,18 @@ class PairedComparison:
 
     def gain(self) -> Gain | None:
         """By the gate's label, cross-validated. With too few labels, without them; None if that cannot be done."""
+        return Validated.gain_over(*self._deciding) if self._deciding else self.label_free.gain()
+
+    def losses_by_site(self) -> dict[str, Gain]:
+        """Where ours is significantly worse, by what `gain` goes by."""
+        gains = Validated.gains_by_site(*self._deciding) if self._deciding else self.label_free.gains_by_site()
+        return {site: gain for site, gain in gains.items() if gain.groups >= MIN_GROUPS and gain.interval[1] < 0}
+
+    @cached_property
+    def _deciding(self) -> tuple[Validated, Validated] | None:
         ours, theirs = self._heads
-        by_label = next((ours[target].gain_over(theirs[target]) for target in ours if target in theirs), None)
-        return by_label if by_label and measurable(by_label) else self.label_free.gain()
+        pair = next(((ours[target], theirs[target]) for target in ours if target in theirs), None)
+        return pair if pair and measurable(pair[0].gain_over(pair[1])) else None
 
     def gain_on(self, target: str, classes: Sequence[str]) -> Gain | None:
         """By one label; if `classes` are named, by their recalls alone."""

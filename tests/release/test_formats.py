@@ -29,6 +29,7 @@ READ_AS_VALUES = {
     "a trial": "tasks.experiments.trial:TrialResult",
     "a model": "tasks.registry.card:ModelCard",
     "a site's data": "tasks.data.at_site:PreparedSite",
+    "a site's model": "tasks.remote.site_models:Signature",
 }
 FORMATS = READ_AS_VALUES | {
     "a round": "tasks.run.journal:RoundRecord",

@@ -31,8 +31,9 @@ def moved_run(kept):
     return Run.model_validate_json(kept.moved(kept.folder.start.read_text()))
 
 
-def test_this_release_has_a_workspace():
-    assert Path(__file__).with_name(f"workspace-{jepaflow.__version__}.tar.xz").exists()
+def test_a_release_has_a_workspace_and_a_version_in_development_has_none_yet():
+    release, in_development, _ = jepaflow.__version__.partition(".dev")
+    assert Path(__file__).with_name(f"workspace-{release}.tar.xz").exists() != bool(in_development)
 
 
 def test_its_shards_verify_and_join_even_with_one_lost(kept, succeeds):

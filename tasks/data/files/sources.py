@@ -137,7 +137,7 @@ def _prefix(path: str, beside: Sequence[str]) -> str:
 
 def pointer_of(source: SourceConfig, data: DataConfig, spec: InputSpec | None, cache: Path) -> Path:
     """The file that names the folder last prepared from this source with these settings."""
-    where = source.model_dump(mode="json", include=set(SourceConfig.model_fields))
+    where = source.model_dump(mode="json", include=SourceConfig.model_fields.keys() - {"classes"})
     how = data.model_dump(mode="json", include={"kind", "image_size", "channels", "signals", "resize", "tile"})
     resized = [spec.resize.model_dump()] if spec and spec.resize else []
     resized += [spec.model_dump(include={"tile", "range"})] if spec and (spec.tile or spec.range) else []

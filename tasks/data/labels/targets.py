@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,17 +58,37 @@ def categories(texts: Sequence[str | None]) -> Column:
     return Column(np.array([places[text] for text in texts], np.float64), classes)
 
 
+def spelling_key(text: str) -> str:
+    """The same for a class whatever its case, width, spaces or final stop. `a` and `A` stay apart."""
+    plain = " ".join(unicodedata.normalize("NFKC", text).split())
+    return plain if len(plain) == 1 else plain.casefold().removesuffix(".")
+
+
 def one_spelling(counts: Counter[str]) -> dict[str, str]:
-    """The commonest spelling of each class, whatever its case, width, spaces or final stop. `a` and `A` stay apart."""
-
-    def key(text: str) -> str:
-        plain = " ".join(unicodedata.normalize("NFKC", text).split())
-        return plain if len(plain) == 1 else plain.casefold().removesuffix(".")
-
+    """The commonest spelling of each class."""
     commonest: dict[str, str] = {}
     for text in sorted(counts, key=lambda text: (-counts[text], len(text), text)):
-        commonest.setdefault(key(text), text)
-    return {text: commonest[key(text)] for text in counts}
+        commonest.setdefault(spelling_key(text), text)
+    return {text: commonest[spelling_key(text)] for text in counts}
+
+
+def spelled_as(shared: Sequence[Target], own: Sequence[Target]) -> tuple[Target, ...]:
+    """The shared targets, with a site's own spelling of each class that it has."""
+    spelling = {(target.name, spelling_key(name)): name for target in own for name in target.classes}
+
+    def respelled(target: Target) -> tuple[str, ...]:
+        return tuple(spelling.get((target.name, spelling_key(name)), name) for name in target.classes)
+
+    return tuple(target.model_copy(update={"classes": respelled(target)}) for target in shared)
+
+
+def renamed(targets: Sequence[Target], names: Mapping[str, str]) -> tuple[Target, ...]:
+    """By `data.classes`. Each class keeps its place, so a name may now stand twice."""
+    new = {spelling_key(old): name for old, name in names.items()}
+    return tuple(
+        target.model_copy(update={"classes": tuple(new.get(spelling_key(name), name) for name in target.classes)})
+        for target in targets
+    )
 
 
 def respelled_note(spelling: dict[str, str], where: str) -> list[str]:
@@ -90,7 +110,8 @@ def without_unused_classes(column: Column) -> Column:
 
 
 def merge_targets(bodies: Iterable[Sequence[Target]]) -> tuple[Target, ...]:
-    """Where a site's classes are another's findings, as if no cell there listed two, they become findings too."""
+    """A class keeps its first spelling. Where a site's classes are another's findings, as if no cell there listed two,
+    they become findings too."""
     merged: dict[str, Target] = {}
     bodies = list(bodies)
     findings = {target.name for body in bodies for target in body if is_finding(target)}
@@ -101,7 +122,7 @@ def merge_targets(bodies: Iterable[Sequence[Target]]) -> tuple[Target, ...]:
                 f"labels: {target.name!r} holds classes at one site and measurements at another. "
                 f"Say which it is in each site's labels.kinds."
             )
-        classes = in_natural_order(known.classes + target.classes)
+        classes = in_natural_order({spelling_key(n): n for n in reversed(known.classes + target.classes)}.values())
         merged[target.name] = known.model_copy(
             update={"classes": classes, "labelled": known.labelled + target.labelled}
         )
@@ -132,7 +153,8 @@ def shared_labels(labels: np.ndarray, own: Sequence[Target], shared: Sequence[Ta
     result, names = np.full((len(labels), len(shared)), np.nan), [target.name for target in shared]
     for values, target in zip(labels.T, own, strict=True):
         place = names.index(target.name)
-        result[:, place] = recoded(values, target.classes, shared[place].classes) if target.classes else values
+        old, new = ([*map(spelling_key, each.classes)] for each in (target, shared[place]))
+        result[:, place] = recoded(values, old, new) if target.classes else values
     lacking = {target.name for target in shared if target.classes == NO_YES} - {target.name for target in own}
     for values, target in zip(labels.T, own, strict=True):
         for name in lacking.intersection(target.classes) if _may_name_findings(target) else ():

@@ -17,6 +17,7 @@ from jepaflow.tasks.federation.screening.direction import reputation_of
 from jepaflow.tasks.federation.screening.measurer import UpdateMeasurer
 from jepaflow.tasks.federation.screening.peers import compare_with_peers
 from jepaflow.tasks.federation.screening.reference import Reference
+from jepaflow.tasks.federation.secure import masked_entries
 from jepaflow.tasks.federation.update import Claim
 from jepaflow.tasks.run.description import Run
 from jepaflow.tasks.run.journal import Entry, RoundRecord, SiteReply, Verdict
@@ -33,9 +34,11 @@ SPREAD_BURST = math.log(4)  # over the unit scale that targets are meant to have
 def screen(folder: RunFolder, run: Run, history: Sequence[RoundRecord], replies: Sequence[SiteReply]) -> list[Entry]:
     """An entry for each reply, in site order."""
     store, config = Store(str(folder.store)), run.config.federation
-    reader = UpdateReader(store, store.get(history[-1].result).tensors, run.untrained().roles(), config)
     replies = sorted(replies, key=lambda reply: reply.site)
-    if not config.screening.enabled:
+    if config.secure:
+        return masked_entries(store, replies, [site.train.count for site in run.data.sites])
+    reader = UpdateReader(store, store.get(history[-1].result).tensors, run.untrained().roles(), config)
+    if not config.screening.enabled or config.screening.updates is False:
         return [reader.receive(reply)[0] for reply in replies]
     measurer = UpdateMeasurer(run, history, reader) if run.sites_a_round > 1 else None
     reputations = {reply.site: reputation_of(history, reply.site) for reply in replies}

@@ -9,15 +9,16 @@ import torch
 from PIL import Image
 from sklearn.datasets import load_digits
 
+import jepaflow
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.site import site_settings
 from jepaflow.configs.support.workspace import Workspace
-from jepaflow.tasks.federation.attempts import ask_site, round_requests
+from jepaflow.tasks.federation.attempts import ask_site, ask_together, round_requests
 from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.federation.rounds import close_round, open_journal
 from jepaflow.tasks.federation.screening.screen import screen
 from jepaflow.tasks.remote.coordinator import RemoteExecutor
-from jepaflow.tasks.remote.keys import coordinator_key_path, create_key, public_text
+from jepaflow.tasks.remote.keys import coordinator_key_path, create_key, peer_key_text, public_text
 from jepaflow.tasks.remote.server import Server
 from jepaflow.tasks.run.description import save_run
 from jepaflow.tasks.run.executor import SiteFailure
@@ -30,6 +31,15 @@ SMALL = {
     "model": {"width": 16, "depth": 2, "projector": [16, 8], "sigreg_directions": 8},
     "train": {"steps": 16, "batch_size": 16, "threads": 1, "precision": "float32"},
     "sharding": {"shards": 2},
+}
+
+# Enough to pass the gate.
+LEARNS = {
+    "data.image_size": 16,
+    "model": {"width": 24, "depth": 3, "projector": [64, 16]},
+    "train.batch_size": 32,
+    "train.steps": 480,
+    "federation.rounds": 4,
 }
 
 
@@ -47,16 +57,20 @@ class InThisProcess:
 
 
 class Study:
-    """Two sites with digits in class folders, and a folder for a bucket. South has no 0, and three of a rare class."""
+    """Two sites with digits in class folders, and a folder for a bucket. South has no 0, and three of a rare class.
 
-    def __init__(self, folder):
+    A third site, east, gets every third image. There are then all ten digits, which leave an encoder more to learn.
+    """
+
+    def __init__(self, folder, names=("north", "south")):
         self.folder, self.url = folder, f"file://{folder}/bucket"
         self.coordinator = create_key(coordinator_key_path())
-        self.keys = {name: create_key(folder / f"{name}.key") for name in ("north", "south")}
+        self.keys = {name: create_key(folder / f"{name}.key") for name in names}
         digits = load_digits()
-        for place in np.flatnonzero(digits.target < 4)[:600]:
+        for place in range(len(digits.target)) if "east" in names else np.flatnonzero(digits.target < 4)[:600]:
             label = digits.target[place]
             site = "south" if place % 2 and label else "north"
+            site = "east" if "east" in names and place % 3 == 0 else site
             name = "rare-illness" if site == "south" and place < 12 else f"digit-{label}"
             (folder / site / name).mkdir(parents=True, exist_ok=True)
             picture = Image.fromarray((digits.images[place] * 15).astype(np.uint8))
@@ -76,6 +90,17 @@ class Study:
         finally:
             server.stop()
             thread.join()
+
+    def run(self, changes):
+        return jepaflow.run(self.config(LEARNS | changes))
+
+    def peers(self, name):
+        return {peer: peer_key_text(key) for peer, key in self.keys.items() if peer != name}
+
+    @contextlib.contextmanager
+    def all_serving(self, changes=lambda name: {}):
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(self.serving(name, **changes(name))) for name in self.keys]
 
     def config(self, changes=None, *, remote=True):
         sites = {
@@ -105,14 +130,28 @@ class Study:
         history = read_journal(folder)
         requests, _ = round_requests(folder, run, history)
         names = [site.name for site in run.data.sites]
-        replies = [ask_site(executor, request, run.config.federation, names[request.site]) for request in requests]
+        config = run.config.federation
+
+        def train_sites(requests):
+            return [ask_site(executor, request, config, names[request.site]) for request in requests]
+
+        replies = ask_together(train_sites, requests, config)
         return close_round(folder, run, screen(folder, run, history, replies), [], time.time())
+
+
+def _study(tmp_path_factory, *names):
+    folder, threads = tmp_path_factory.mktemp("study"), torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JEPAFLOW_WORKSPACE", str(folder / "workspace"))
+        yield Study(folder, names)
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    folder, threads = tmp_path_factory.mktemp("study"), torch.get_num_threads()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JEPAFLOW_WORKSPACE", str(folder / "workspace"))
-        yield Study(folder)
-    torch.set_num_threads(threads)
+    yield from _study(tmp_path_factory, "north", "south")
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    yield from _study(tmp_path_factory, "north", "south", "east")

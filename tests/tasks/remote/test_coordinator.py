@@ -24,7 +24,7 @@ from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import declared_first, probe_at_sites
 from jepaflow.tasks.evaluation.site import Sums
 from jepaflow.tasks.federation.attempts import site_request
-from jepaflow.tasks.federation.findings import run_findings
+from jepaflow.tasks.federation.findings import training_findings
 from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.remote import server
@@ -214,7 +214,7 @@ def test_a_forged_or_replayed_update_is_left_out_and_reported(study, reason, mon
             record = study.round(folder, run, executor)
     assert [entry.rejection and entry.rejection.reason for entry in record.entries] == [None, reason]
     assert record.outcome == "applied"
-    assert [(each.cause, each.site) for each in run_findings(run, read_journal(folder), [])] == [(reason, "south")]
+    assert [(each.cause, each.site) for each in training_findings(run, read_journal(folder), [])] == [(reason, "south")]
 
 
 def test_an_old_sign_of_life_does_not_keep_a_site_alive(study, remote):

@@ -14,7 +14,7 @@ def test_the_untrained_measure_alone_makes_no_curve(tmp_path, evaluated, curves)
         path = folder.evaluation(number)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(RoundEvaluation(round=number, metrics={"holdout/matching": 0.3}).model_dump_json())
-    figures = curve_figures(folder, [], [SimpleNamespace(round=number) for number in range(3)])
+    figures = curve_figures(folder, [], [SimpleNamespace(metrics={}, round=number) for number in range(3)])
     assert [list(figure.axes[0].lines[0].get_xdata()) for figure in figures] == curves
 
 
@@ -24,7 +24,13 @@ def test_the_untrained_measure_alone_makes_no_curve(tmp_path, evaluated, curves)
 )
 def test_a_diverging_site_does_not_flatten_the_loss_panel(tmp_path, losses, scale):
     entries = [SimpleNamespace(accepted=True, reply=SimpleNamespace(metrics={"loss": loss})) for loss in losses]
-    history = [SimpleNamespace(round=number, by_site={0: entry}) for number, entry in enumerate(entries, 1)]
+    history = [SimpleNamespace(metrics={}, round=number, by_site={0: entry}) for number, entry in enumerate(entries, 1)]
     (figure,) = curve_figures(Workspace(tmp_path).run_folder("0" * 32), ["north"], history)
     figure.savefig(tmp_path / "loss.png", dpi=30)
     assert figure.axes[0].get_yscale() == scale
+
+
+def test_under_secure_aggregation_the_mean_loss_is_drawn(tmp_path):
+    history = [SimpleNamespace(round=number, by_site={}, metrics={"loss": 1 / number}) for number in (1, 2)]
+    (figure,) = curve_figures(Workspace(tmp_path).run_folder("0" * 32), ["north"], history)
+    assert list(figure.axes[0].lines[0].get_ydata()) == [1, 0.5]
