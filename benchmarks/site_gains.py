@@ -1,6 +1,6 @@
 """What each remote site gains by joining, by balanced accuracy on a third of its images that no run sees.
 
-    python benchmarks/site_gains.py STUDY [--seeds N] [--secure]
+    python benchmarks/site_gains.py STUDY [--seeds N...] [--secure]
 
 STUDY is office-caltech or blood-labs (`adapt`), or eurosat (from scratch, at 16 sites). A seed draws each site's test
 set and labels. The sites set `limits.fewest_samples: 1`, since with 15 labels they could name no class otherwise. They
@@ -163,8 +163,6 @@ def one_seed(study: str, seed: int, folder: Path, modes: list[bool]) -> Iterator
         with serving(sites, remote["runner"]["store"], frozen, sent := []) as keys:
             summary = run(tree | remote | {"federation": {"sites": keys, "secure": secure}}, folder)
         print(f"  seed {seed}, {'secure' if secure else 'plain'}: the sites sent {sum(sent) / 1e6:.0f} MB")
-        if not summary["model_uri"]:
-            return
         shared, version = load_model(summary["model_uri"]), summary["model_uri"].rpartition("/")[2]
         for site, told in zip(sites, summary["sites"], strict=True):
             given = load_model(str(versions_folder(Workspace.current().path / "sites" / site.name, study) / version))
@@ -193,12 +191,12 @@ def report(scores: dict[tuple[str, str], list[float]]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=CONFIGS)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--secure", action="store_true")
     options, found = parser.parse_args(), defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.setdefault("JEPAFLOW_WORKSPACE", f"{scratch}/workspace")
-        for each_seed in range(options.seeds):
+        for each_seed in options.seeds:
             for site_name, model_name, value in one_seed(
                 options.study, each_seed, Path(scratch, "sites"), [False, True][: 1 + options.secure]
             ):

@@ -227,7 +227,7 @@ def run_probes(candidate: Candidate, data: PreparedData, baselines: Baselines | 
     embedded = Embedded.of(candidate, pool, data)
     with one_blas_thread():
         ours = probe_features(embedded, protocols, pool.column(lambda samples: samples.held_out))
-    return compared(ours, baselines, candidate.config.verification.target)
+    return compared(ours, baselines, candidate.config.verification.target, adapted=candidate.is_adapted)
 
 
 def probe_at_sites(candidate: Candidate, data: PreparedData, scratch: str, threads: int, executor: Executor) -> Probing:
@@ -244,7 +244,8 @@ def probe_at_sites(candidate: Candidate, data: PreparedData, scratch: str, threa
 
     sides = [(candidate, data), (candidate.untrained(), data)]
     ours, untrained = map(probed, validate_heads(sides, scratch, threads, executor))
-    return compared(ours, {untrained_name(candidate): untrained}, candidate.config.verification.target)
+    baselines = {untrained_name(candidate): untrained}
+    return compared(ours, baselines, candidate.config.verification.target, adapted=candidate.is_adapted)
 
 
 def probe_features(
@@ -275,14 +276,17 @@ def probe_features(
     return Probed(heads, probes, {protocol.target.name: protocol.name for protocol in protocols}, confusions)
 
 
-def compared(ours: Probed, baselines: Baselines, declared: str | None) -> Probing:
-    """A target that is `declared` decides even if it could not be measured, and then nothing passes."""
+def compared(ours: Probed, baselines: Baselines, declared: str | None, *, adapted: bool = False) -> Probing:
+    """A target that is `declared` decides even if it could not be measured, and then nothing passes.
+
+    An `adapted` model needs no gain, as the labels choose between it and the frozen one. So few are enough to decide.
+    """
     names = [name for name in ours.heads if all(name in each.heads for each in baselines.values())]
     if not names or (declared and declared not in names):
         return Probing(gain=unmeasured(declared) if declared else None)
     heads = [ours.heads[name] for name in names]
     theirs = {baseline: each.heads[names[0]] for baseline, each in baselines.items()}
-    gain = learning_gain(heads[0], next(iter(theirs.values())), declared=bool(declared))
+    gain = learning_gain(heads[0], next(iter(theirs.values())), declared=bool(declared) or adapted)
     return Probing(
         probes=tuple(_probe(ours, baselines, name, kind) for name in names for kind in ours.probes[name]),
         gain=gain,

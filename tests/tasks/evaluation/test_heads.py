@@ -147,12 +147,12 @@ def test_no_sum_that_leaves_a_site_nor_the_difference_of_two_is_over_a_few_sampl
     assert not ((counts > 0) & (counts < 3)).any() and not set(sent["0/head/e.groups"].tolist()) & set(groups)
 
 
-def conclusion(ours, untrained, raw, labels, declared=None):
+def conclusion(ours, untrained, raw, labels, declared=None, adapted=False):
     rows = np.arange(len(labels))
     protocols = [choose_protocol(target_of(labels), labels.astype(float), rows, rows < 0, VerificationConfig())]
     sides = (Embedded({"e": each}) for each in (ours, untrained, raw))
     ours, untrained, raw = (probe_features(each, protocols, rows < 0) for each in sides)
-    return compared(ours, {UNTRAINED: untrained, RAW: raw}, declared)
+    return compared(ours, {UNTRAINED: untrained, RAW: raw}, declared, adapted=adapted)
 
 
 def test_a_model_that_learned_but_loses_to_the_raw_input_is_beaten_by_name():
@@ -180,6 +180,7 @@ def test_labels_too_few_to_confirm_a_gain_leave_the_gate_to_the_label_free_check
     found = conclusion(ours, untrained, untrained, labels)
     assert found.gain is None and found.heads and found.findings[-1].cause == "labels_inconclusive"
     assert conclusion(ours, untrained, untrained, labels, declared="label").gain.interval[0] < 0
+    assert conclusion(ours, untrained, untrained, labels, adapted=True).gain.interval[0] < 0
     assert conclusion(ours, untrained, untrained, labels, declared="another").gain.samples == 0
 
 
