@@ -76,7 +76,7 @@ def fit_unused_labels(run: Run, summary: Summary, executor: Executor) -> RunFold
     if not updates_labels(run.data, head_record(champion.uri, champion.model.card, run.data)):
         return None
     preface = f"Run {summary.run_id[:8]} was {summary.status}, so its labels went to the champion's encoder."
-    print(printable(f"{summary.reason}\n{preface}"), file=sys.stderr)
+    print(printable(summary.reason), preface, sep="\n", file=sys.stderr)
     return _open_if_possible(champion, executor, preface, False)
 
 

@@ -96,7 +96,8 @@ def _class_differences(by_class: dict[str, dict[str, int | None]]) -> Iterator[D
         renaming = ", ".join(f"{other!r}: {one!r}" for one, other in alike[:10])
         evidence = f"These may be one class under two names: {named}."
         yield Difference("similar_classes", None, evidence, f"If so, set data.classes: {{{renaming}}}.")
-    lone = [f"{name!r} ({listed(at)})" for name, at in by_class.items() if len(at) == 1]
+    twins = {name for pair in alike for name in pair}
+    lone = [f"{name!r} ({listed(at)})" for name, at in by_class.items() if len(at) == 1 and name not in twins]
     if lone and len({site for at in by_class.values() for site in at}) > 1:
         evidence = (
             f"One site alone has labels of {listed(lone, 10)}, so a head may learn the site in place of the class."

@@ -147,7 +147,7 @@ def _site(name: str, prepared: PreparedSite | None, secure: bool) -> SiteData:
 
 def _site_warnings(sites: Sequence[SiteData]) -> Iterator[str]:
     if absent := [site.name for site in sites if site.absent]:
-        yield f"Warning: no answer came from {listed(absent)}. The other sites make a quorum, and train without"
+        yield f"Warning: no answer came from {listed(absent)}. The other sites make a quorum, so the run goes on"
     ours, releases = importlib.metadata.version("jepaflow"), defaultdict(list)
     for site in (site for site in sites if not site.absent and site.release != ours):
         releases[site.release].append(site.name)
