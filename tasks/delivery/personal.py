@@ -17,12 +17,14 @@ from jepaflow.tasks.evaluation.cross_validation import MIN_REFINED_LABELS, NO_FO
 from jepaflow.tasks.evaluation.head import EMBEDDING, NEVER, Head, HeadFitter
 from jepaflow.tasks.evaluation.head_sums import Labelled, finite, fold_sums, labelled_at_site
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.self_training import MAX_UNLABELLED, Clusters, SelfTrainer
+from jepaflow.tasks.evaluation.self_training import ITERATIONS, MAX_UNLABELLED, Clusters, SelfTrainer
 from jepaflow.tasks.evaluation.site import EvaluationRequest, Sums, reporting
 from jepaflow.tasks.run.jobs import Heartbeat
 
 # The site's own head weighs as much as the pooled one when it has this many labels, and never more than the share.
 EVEN_LABELS, MAX_OWN_SHARE = 60, 0.75
+# Unlabelled samples a class. With fewer, self-training forgets what the other sites' labels knew of a rare class.
+MIN_UNLABELLED = 20
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,8 @@ def sum_centred(request: EvaluationRequest, heartbeat: Heartbeat) -> Sums:
 
 
 def can_self_train(labelled: Labelled, place: int, unlabelled: np.ndarray) -> bool:
-    labels = np.isfinite(labelled.labels[place]).sum()
-    return bool(labels < MIN_REFINED_LABELS * len(labelled.targets[place].classes) and labels <= unlabelled.sum())
+    labels, classes = np.isfinite(labelled.labels[place]).sum(), len(labelled.targets[place].classes)
+    return bool(labels < MIN_REFINED_LABELS * classes and max(labels, MIN_UNLABELLED * classes) <= unlabelled.sum())
 
 
 def personal_heads(
@@ -81,7 +83,7 @@ def personal_heads(
     ((_, _, folds, _),) = labelled.sums({EMBEDDING: own.labelled}, {str(place): class_weights(target, counts)})
     fitter, share = HeadFitter(target, folds, EMBEDDING, own.standardise), _own_share(int(counts.sum()))
     clusters = Clusters.of(own.typical[unlabelled]) if can_self_train(labelled, place, unlabelled) else None
-    trainer = SelfTrainer(clusters, folds, own.standardise) if clusters else None
+    trainer = SelfTrainer(clusters.spread(), folds, own.standardise) if clusters else None
 
     def without(fold: int) -> Head:
         head, taught = fitter.head({fold}), None
@@ -94,7 +96,12 @@ def personal_heads(
                 parts = ((share, head, own), (1 - share, others, shared))
                 scores = sum(w * _evened(each, space)[0].scores(space.typical[unlabelled]) for w, each, space in parts)
                 taught = np.where(np.maximum(head.bias, others.bias) > NEVER / 2, scores, NEVER).argmax(1)
-        return trainer.improved(head, {fold}, taught) if trainer else head
+        if not (clusters and trainer):
+            return head
+        for step in range(ITERATIONS):
+            places = head.predictions(clusters.means.numpy()) if step or taught is None else taught
+            head = trainer.refit(head, *clusters.class_sums(torch.from_numpy(places), len(target.classes)), {fold})
+        return head
 
     return {fold: without(fold) for fold in range(NO_FOLD + 1)}
 

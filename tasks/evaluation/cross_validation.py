@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -30,7 +30,14 @@ from jepaflow.tasks.evaluation.head_sums import (
     Part,
 )
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, ClassScores, Gain
-from jepaflow.tasks.evaluation.self_training import MAX_UNLABELLED, Clusters, SelfTrainer
+from jepaflow.tasks.evaluation.self_training import (
+    ITERATIONS,
+    MAX_UNLABELLED,
+    Clusters,
+    SelfTrainer,
+    Spread,
+    classified,
+)
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest
 from jepaflow.tasks.evaluation.totals import ask_for_sums
 from jepaflow.tasks.federation.update import Tensors
@@ -136,6 +143,16 @@ class InMemory:
     def groups(self, replies: Sequence[Tensors], part: Part) -> dict[str, np.ndarray]:
         return dict(self.sites)
 
+    def spreads(self) -> Mapping[str, Spread]:
+        return {name: clusters.spread() for name, clusters in self._clusters.items()}
+
+    def classified(self, heads: Tensors) -> Iterable[Tensors]:
+        return [classified(self._clusters, heads)]
+
+    @functools.cached_property
+    def _clusters(self) -> Mapping[str, Clusters]:
+        return self.unlabelled()
+
 
 @dataclass(frozen=True)
 class AtSites:
@@ -175,20 +192,29 @@ class AtSites:
             if not request.site.secure and f"{part}.groups" in own
         }
 
-    def unlabelled(self) -> Mapping[str, Clusters]:
-        if any(request.site.secure for request in self.requests.values()):  # clusters are no total
-            return {}
-        total = sum(request.site.train.count for request in self.requests.values())
-        shares = {
-            name: request.model_copy(update={"samples": math.ceil(MAX_UNLABELLED * request.site.train.count / total)})
-            for name, request in self.requests.items()
-            if request.site.train.count + request.site.holdout.count > request.site.labelled.count
-        }
-        parts: dict[str, list[Clusters]] = defaultdict(list)
-        for tensors in replace(self, requests=shares).ask("cluster_unlabelled") if shares else ():
+    def spreads(self) -> Mapping[str, Spread]:
+        moments: dict[str, Moments] = {}
+        clusters: Counter[str] = Counter()
+        for tensors in self._ask_of_unlabelled():
             for name in {name.rpartition(".")[0] for name in tensors}:
-                parts[name].append(Clusters(**strip_prefix(tensors, name)))
-        return {name: Clusters.joined(each) for name, each in parts.items()}
+                own = Moments.from_tensors(tensors, name)
+                moments[name] = moments[name] + own if name in moments else own
+                clusters[name] += int(tensors[f"{name}.clusters"])
+        return {name: Spread.of(each, clusters[name]) for name, each in moments.items()}
+
+    def classified(self, heads: Tensors) -> Iterable[Tensors]:
+        return self._ask_of_unlabelled(heads)
+
+    def _ask_of_unlabelled(self, heads: Tensors | None = None) -> Iterator[Tensors]:
+        """A site without labels adds none: nothing would show whether the head suits its samples."""
+        sites = {name: request.site for name, request in self.requests.items() if request.site.train.count}
+        sizes = {name: site.train.count * (site.labelled.count >= site.fewest) for name, site in sites.items()}
+        each = MAX_UNLABELLED / max(1, sum(sizes.values()))
+        shares = {
+            name: self.requests[name].model_copy(update={"samples": math.ceil(each * size)})
+            for name, size in sizes.items()
+        }
+        return replace(self, requests=shares).ask("sum_unlabelled", heads)
 
     def ask(self, job: str, readouts: Tensors | None = None) -> Iterator[Tensors]:
         ref = self.store.put(readouts, SCRATCH_LAYOUT) if readouts else None
@@ -225,19 +251,22 @@ def cross_validate(
             heads[part] = {fold: each.for_classes(targets[place].classes) for fold, each in by_fold.items()}
     elif counts:
         weights = {str(place): class_weights(targets[place], each) for place, each in counts.items()}
-        unlabelled = functools.cache(sites.unlabelled)
+        spreads, trainers = functools.cache(sites.spreads), {}
         for name, place, folds, among in sites.sums(weights):
             fitter, labels = HeadFitter(targets[place], folds, name, sites.standardise), counts[place].sum()
-            clusters = unlabelled().get(name) if labels < MIN_REFINED_LABELS * len(targets[place].classes) else None
-            tries = clusters is not None and bool(clusters.sizes.sum() >= labels)
+            spread = spreads().get(name) if labels < MIN_REFINED_LABELS * len(targets[place].classes) else None
+            tries = spread is not None and bool(spread.samples >= labels)
             head = fitter.head()
             own = dict(_fold_heads(fitter, head, choosing=(among > 1 or tries) and not baseline))
-            if clusters and tries:  # first, so that it wins a tie: few labels tie often, and it seldom hurts
-                trainer, variant = SelfTrainer(clusters, folds, sites.standardise), name + SELF_TRAINED
-                whole[Part(variant, place, HEAD)] = trainer.improved(head)
-                heads |= {Part(variant, place, use): _self_trained(trainer, use, each) for use, each in own.items()}
-            whole[Part(name, place, HEAD)] = head
-            heads |= {Part(name, place, use): each for use, each in own.items()}
+            if spread and tries:
+                trainers[name + SELF_TRAINED, place] = SelfTrainer(spread, folds, sites.standardise)
+            # The self-trained one first, so that it wins a tie: few labels tie often, and it seldom hurts.
+            for variant in [name + SELF_TRAINED] * tries + [name]:
+                whole[Part(variant, place, HEAD)] = head
+                heads |= {Part(variant, place, use): each for use, each in own.items()}
+        for part, trained in _self_trained(sites, trainers, heads, whole).items():
+            whole |= {part: trained.pop(NO_FOLD)} if part in whole else {}
+            heads[part] = trained
         for part, refined in _refined(sites, {part: heads[part] | {NO_FOLD: whole[part]} for part in whole}, counts):
             whole[part], heads[part] = refined.pop(NO_FOLD), refined
     if not heads:
@@ -311,11 +340,28 @@ def _fold_heads(fitter: HeadFitter, whole: Head, choosing: bool) -> Iterator[tup
             yield f"{WITHOUT}{outer}", {fold: fitter.head({outer, fold}, penalty) for fold in sorted(inner)}
 
 
-def _self_trained(trainer: SelfTrainer, use: str, heads: dict[int, Head]) -> dict[int, Head]:
-    if use == CLASS_MEANS:
-        return heads
-    outer = {int(use.removeprefix(WITHOUT))} if use.startswith(WITHOUT) else set()
-    return {fold: trainer.improved(head, outer | {fold}) for fold, head in heads.items()}
+def _self_trained(
+    sites: InMemory | AtSites,
+    trainers: Mapping[tuple[str, int], SelfTrainer],
+    heads: Mapping[Part, Mapping[int, Head]],
+    whole: Mapping[Part, Head],
+) -> dict[Part, dict[int, Head]]:
+    """All the heads that have a trainer take each iteration together, so that the sites are asked once for it."""
+    found = {
+        part: {**each, **({NO_FOLD: whole[part]} if part in whole else {})}
+        for part, each in heads.items()
+        if (part.features, part.place) in trainers and part.use != CLASS_MEANS
+    }
+    for _ in range(ITERATIONS if found else 0):
+        replies = list(
+            sites.classified(add_prefixes(**{str(part): head_tensors(each) for part, each in found.items()}))
+        )
+        for part, each in found.items():
+            outer = {int(part.use.removeprefix(WITHOUT))} if part.use.startswith(WITHOUT) else set()
+            totals = (torch.from_numpy(_total(replies, part, name)) for name in ("sizes", "sums"))
+            for (fold, head), sizes, sums in zip(list(each.items()), *totals, strict=True):
+                each[fold] = trainers[part.features, part.place].refit(head, sizes, sums, outer | {fold})
+    return found
 
 
 def _refined(

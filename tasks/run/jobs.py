@@ -31,7 +31,7 @@ JOBS = {
     "sum_for_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:sum_for_heads", "measure"),
     "score_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:score_heads", "measure"),
     "novelty": SiteJob("jepaflow.tasks.evaluation.novelty:novelty_at_site", "measure"),
-    "cluster_unlabelled": SiteJob("jepaflow.tasks.evaluation.self_training:cluster_unlabelled", "measure", False),
+    "sum_unlabelled": SiteJob("jepaflow.tasks.evaluation.self_training:sum_unlabelled", "measure"),
     "sum_centred": SiteJob("jepaflow.tasks.delivery.personal:sum_centred", "measure"),
     "deliver": SiteJob("jepaflow.tasks.delivery.site:deliver_at_site", "deliver"),
     "probe": SiteJob("jepaflow.tasks.evaluation.head_sums:probe_site", "measure", False),

@@ -31,7 +31,7 @@ NOT_MEASURED = ("few-label probes", "kNN probes", "the raw baseline", "pictures 
 SKIPPED = f"Skipped, since the samples stay at the sites: {'; '.join(NOT_MEASURED)}"
 SECURE = (
     "Secure aggregation: only totals over all sites are seen, so single updates are not screened, and there is no "
-    "recoverability, and no self-training of the shared head"
+    "recoverability"
 )
 
 

@@ -54,7 +54,9 @@ def test_a_left_out_folds_labels_do_not_reach_its_head():
         parts = {0: (PIXELS[:30], DIGITS[:30]), 1: (PIXELS[30:60], last_labels)}
         folds = {fold: HeadSums.of(*part, np.ones(10)) for fold, part in parts.items()}
         start = HeadFitter(TARGET, folds, standardise=False).head({1})
-        return SelfTrainer(Clusters.of(PIXELS[60:400]), folds, False).improved(start, {1})
+        clusters = Clusters.of(PIXELS[60:400])
+        sums = clusters.class_sums(torch.from_numpy(start.predictions(PIXELS[60:400])), 10)
+        return SelfTrainer(clusters.spread(), folds, False).refit(start, *sums, {1})
 
     np.testing.assert_allclose(head(DIGITS[30:60]).weight, head(9 - DIGITS[30:60]).weight, atol=1e-6)
 
@@ -67,7 +69,7 @@ def test_every_cluster_has_the_minimum_size_and_all_samples_are_in_one(fewest, e
     torch.testing.assert_close(clusters.sizes @ clusters.means, torch.from_numpy(x.sum(0)))
 
 
-def test_sites_that_keep_their_samples_send_clusters_of_the_unlabelled_ones(small_federation):
+def test_sites_that_keep_their_samples_self_train_on_whole_clusters_of_the_unlabelled_ones(small_federation):
     federation = small_federation(sites=2, rounds=1, steps=1).train()
     run, scratch = federation.run, str(federation.folder.scratch)
 

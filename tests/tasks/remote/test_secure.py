@@ -13,6 +13,8 @@ import jepaflow
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.audit.audit import audit
+from jepaflow.tasks.evaluation.candidate import candidate_of
+from jepaflow.tasks.evaluation.probes import validate_heads
 from jepaflow.tasks.federation.attempts import ask_site, round_requests
 from jepaflow.tasks.federation.rounds import open_journal
 from jepaflow.tasks.remote.keys import peer_key_text
@@ -65,6 +67,31 @@ def test_a_round_gives_the_plain_mean_and_its_masks_are_used_once(three):
     assert first.update and "only once with each nonce" in second.failure.evidence
     results = {check.subject: check.result for check in audit(secure).checks}
     assert (results["aggregate"], results["single updates"]) == ("intact", "skipped")
+
+
+def test_a_self_trained_head_is_the_plain_one_also_where_a_site_has_no_labels(three):
+    for name in ("north", "south"):
+        files = [
+            path for folder in sorted((three.folder / name).glob("digit-*")) for path in sorted(folder.iterdir())[:6]
+        ]
+        rows = [f"{path.parent.name}/{path.name},{path.parent.name}" for path in files]
+        (three.folder / f"{name}.csv").write_text("\n".join(["name,label", *rows]))
+
+    def few_labels(name):
+        data = {"source": name, "labels": "none" if name == "east" else f"{name}.csv"}
+        return pinning(three, required=False)(name) | {"data": data, "limits": {"fewest_samples": 2}}
+
+    def head(changes):
+        with three.opened(three.config(changes | {"data.holdout": 0.1})) as (folder, run, executor):
+            record = read_journal(folder)[0]
+            model = candidate_of(folder, run, record).model_copy(update={"weights": record.result})
+            return validate_heads([(model, run.data)], str(folder.scratch), 1, executor)[0]["label"]
+
+    with three.all_serving(few_labels):
+        plain, secure = head({}), head(SECURE)
+    assert secure.alternatives == pytest.approx(plain.alternatives) and len(secure.alternatives) == 1
+    assert secure.recalls() == plain.recalls() and not secure.sites
+    np.testing.assert_allclose(secure.head.weight, plain.head.weight, atol=0.02 * np.abs(plain.head.weight).max())
 
 
 def test_a_plain_run_a_smaller_roster_and_a_swapped_key_are_refused(three):
