@@ -14,6 +14,8 @@ from jepaflow.configs.sharding import check_url
 MAX_SITES = 10_000
 MIN_SECURE_SITES = 3
 KEY_PREFIX = "ed25519-"
+# What turns a model's own `federation` into one for reading other data here.
+ONE_SITE = {"sites": 1, "partition": "iid", "aggregator": "fedavg", "mixing": False, "secure": False}
 
 
 def _public_key(text: str) -> str:

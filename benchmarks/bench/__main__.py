@@ -18,7 +18,6 @@ PARTS = {
     "fashion": whole_runs.fashion,
     "federating": federating.federating,
     "eurosat": whole_runs.eurosat,
-    "resnet": whole_runs.resnet,
     "ijepa": whole_runs.ijepa,
 }
 

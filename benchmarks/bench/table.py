@@ -46,11 +46,11 @@ def race_rows(ours: list[dict], peer: list[dict]) -> Iterator[Row]:
     yield "whole command", cost(ours), f"lightly + Flower {cost(peer)}"
 
 
-def probe_row(name: str, runs: list[dict], kind: str, more: str = "") -> Row:
+def probe_row(name: str, runs: list[dict], kind: str) -> Row:
     probes = [next(probe for probe in run["probes"] if probe["kind"] == kind) for run in runs]
     trained, untrained, raw = (mean(probe[key] for probe in probes) for key in ("trained", "untrained", "raw"))
     ours = f"{trained:.1%} in {each(run['seconds'] for run in runs)} s"
-    return name, ours, f"untrained {untrained:.1%}, raw pixels {raw:.1%}{more}"
+    return name, ours, f"untrained {untrained:.1%}, raw pixels {raw:.1%}"
 
 
 def rows(results: dict) -> Iterator[Row]:
@@ -67,8 +67,7 @@ def rows(results: dict) -> Iterator[Row]:
     best_alone = pair(max(run["alone"], key=lambda accuracies: accuracies[1]) for run in runs)
     rivals = f"central {pair(run['central'] for run in runs)}, best site alone {best_alone}"
     yield "four sites together, on as many images", pair(run["federated"] for run in runs), rivals
-    resnet = f", `timm/resnet18.a1_in1k` frozen {results['resnet']['linear']:.1%}"
-    yield probe_row("`eurosat.yaml`, held out", [results["eurosat"]], "linear", resnet)
+    yield probe_row("`eurosat.yaml`, held out", [results["eurosat"]], "linear")
 
 
 def rewrite_table(page: Path, results: dict) -> None:

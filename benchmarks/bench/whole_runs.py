@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from commands import empty_workspace, measure, settings
-from pretrained import frozen_accuracy
 
 from bench.overhead import training_seconds
 from bench.stored_run import after_round, untrained
@@ -53,7 +52,3 @@ def ijepa() -> dict:
 def eurosat() -> dict:
     with whole_run(str(EXAMPLES / "eurosat.yaml"), "--data", str(EUROSAT)) as (figures, _):
         return figures
-
-
-def resnet() -> dict:
-    return frozen_accuracy(EUROSAT)

@@ -33,7 +33,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 def locked(path: Path, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
     """The kernel frees the lock when its holder dies. Without `wait`, a lock in use raises BlockingIOError."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
+    with path.open("a+") as file:  # NFS gives a shared lock only on a file that is open for reading
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         yield
 

@@ -18,6 +18,7 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
     set
         KEY=VALUE, for keys under data, views, verification and spectral, such as data.labels=labels.csv.
     """
+    from jepaflow.configs.federation import ONE_SITE
     from jepaflow.configs.loading import parse_overrides
 
     overrides = parse_overrides(set)
@@ -41,7 +42,7 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
     for key, _ in overrides:
         if not f"{key}.".startswith(tuple(f"{prefix}." for prefix in settable)):
             raise InputError(f"--set {key}: is fixed by the model. What can be set: {', '.join(settable)}.")
-    alone = [("federation", {"sites": 1, "partition": "iid", "aggregator": "fedavg", "mixing": False}), ("inject", [])]
+    alone = [("federation", ONE_SITE), ("inject", [])]
     alone.append(("runner", "local"))
     config = resolve_config(trained_on, data, [*alone, *overrides])
     if config.data.source != trained_on.data.source:  # the training data's tables say nothing of other data

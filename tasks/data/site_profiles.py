@@ -41,17 +41,20 @@ def with_profile(site: SiteData, targets: Sequence[Target], spec: InputSpec) -> 
 
 
 def _levels(samples: Samples, spec: InputSpec, count: int) -> dict[str, Level]:
-    x = samples.batch(np.sort(np.argsort(samples.ids & 0xFFFFFFFF)[:count])).x.flatten(2).numpy()
-    values = x.mean(2)
-    if spec.rate:  # windows are standardised, so their frequencies are what can differ
-        with np.errstate(invalid="ignore"):
-            values = np.diff(x).std(2) / x.std(2) * spec.rate / (2 * np.pi)
+    rows = np.sort(np.argsort(samples.ids & 0xFFFFFFFF)[:count])
+    values = np.concatenate([_level(batch.x.flatten(2).numpy(), spec.rate) for batch in samples.batches(4, rows)])
     present = (column[np.isfinite(column)] for column in values.T)
     return {
         name: Level(mean=own.mean(), std=own.std())
         for name, own in zip(spec.channels, present, strict=True)
-        if 2 * len(own) > len(x)
+        if 2 * len(own) > len(rows)
     }
+
+
+def _level(x: np.ndarray, rate: float | None) -> np.ndarray:
+    """[N, channels]. Windows are standardised, so their frequencies are what can differ. An absent channel has NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.diff(x).std(2) / x.std(2) * rate / (2 * np.pi) if rate else x.mean(2)
 
 
 def class_table(sites: Sequence[SiteData], targets: Sequence[Target]) -> Iterator[str]:

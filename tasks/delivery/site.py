@@ -1,5 +1,6 @@
 """The job that ends a run at a site: it picks the best of its three models, and keeps that with a report of its own."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -33,7 +34,8 @@ def deliver_at_site(request: DeliveryRequest, heartbeat: Heartbeat) -> Delivered
     results = compared(found)
     uses: SiteModel = next(iter(results), "shared")
     if request.out:
-        Path(request.out).mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(request.out, ignore_errors=True)
+        Path(request.out).mkdir(parents=True)
         _stored(request, found[uses]).write(Path(request.out))
         write_atomically(Path(request.out, "report.html"), _report(request, uses, results, findings))
     scores = ", ".join(f"{name} {wording.figure(each.estimate.value, each.metric)}" for name, each in results.items())

@@ -10,6 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
+from jepaflow.configs.federation import ONE_SITE
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.text import counted
@@ -32,7 +33,6 @@ MAX_COUNT = 2_000
 # So many unlabelled samples are embedded, and as many labelled ones. A class of one in a thousand has 20 among them.
 MAX_CONSIDERED = 20_000
 MAX_DOUBTED = 50
-ONE_SITE = {"sites": 1, "partition": "iid", "aggregator": "fedavg", "mixing": False}
 # What preparing the data says about training on it.
 UNRELATED_NOTES = ("Samples:", "Too few", "Normalisation:", "Subjects:", "Cache:", "Labels: none")
 StrPath = str | os.PathLike[str]

@@ -6,6 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from jepaflow.configs.federation import ONE_SITE
 from jepaflow.configs.loading import Overrides, load_config, parse_overrides
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
@@ -36,7 +37,7 @@ AFRESH: dict[str, Any] = {
     "schedule": None,
     "inject": [],
 }
-HERE: dict[str, Any] = {"federation": {"sites": 1, "aggregator": "fedavg", "mixing": False}, "runner": "local"}
+HERE: dict[str, Any] = {"federation": ONE_SITE, "runner": "local"}
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,6 @@ class SiteWork:
     def _take_delivery(self, request: Request, work: Deliver) -> SiteScores:
         told, incoming = work.announcement, self._home / "incoming"
         self._log(f"Run {told.run[:8]} of {told.model} was {told.status}. {told.reason}")
-        shutil.rmtree(incoming, ignore_errors=True)
         (evaluation,) = self._evaluations(request, [work])
         traces = next(self._home.glob(f"runs/{told.run}/sites/*/traces"), None)
         local = {"own": self._opened(work)[1].own, "out": str(incoming), "traces": traces and str(traces)}

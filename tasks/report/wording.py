@@ -32,7 +32,7 @@ def site_rows(sites: Sequence[Mapping[str, Any]], *, intervals: bool) -> list[li
     """For the sites that told which model they use."""
 
     def cell(site: Mapping[str, Any], model: str) -> str:
-        bounds = [figure(each, site["metric"]) for each in site["intervals"].get(model, ())]
+        bounds = [figure(each, site["metric"] or "") for each in site["intervals"].get(model, ())]
         return figure(site["scores"][model], site["metric"] or "") + f" ({' to '.join(bounds)})" * bool(
             bounds and intervals
         )

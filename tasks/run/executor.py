@@ -1,5 +1,6 @@
 """What runs the sites' jobs, as the coordinator sees it, and asking many sites at once."""
 
+import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
@@ -94,10 +95,14 @@ def outcomes_of(
 
 
 class InProcess:
-    """An Executor that does each job in the calling thread."""
+    """An Executor that does each job in the calling thread. Jobs take turns, since they seed torch's one generator."""
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
 
     def call(self, job: str, request: Value, reply: type[Reply], deadline: float | None, site: str = "") -> Reply:
-        return reply.model_validate(job_function(job)(request, lambda: None))
+        with self._turn:
+            return reply.model_validate(job_function(job)(request, lambda: None))
 
     def limit(self, workers: int) -> None:
         pass

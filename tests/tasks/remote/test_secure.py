@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from scipy import stats
 
 import jepaflow
+from jepaflow.cli.evaluate import evaluate
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.audit.audit import audit
@@ -167,6 +168,7 @@ def test_whole_runs_leave_only_noise_in_the_store_and_reach_the_plain_result(thr
     assert secure.spectral["rankme"] == pytest.approx(plain.spectral["rankme"], rel=0.05)
     assert again.champion["gain"]["samples"] == secure.heads[0]["n"] and 0 < again.champion["cka"] < 1
     assert jepaflow.load(secure.model_uri).predict(three.folder / "east")["unfamiliar"].mean() < 0.1
+    assert evaluate(secure.model_uri, data=[str(three.folder / "east")]).data["registered_heads"][0]["value"] > 0.9
     assert [site["uses"] is not None for site in secure.sites] == [False, True, False]
     assert (Workspace.current().path / "sites/north/models/secure/1/report.html").exists()
 

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from jepaflow.configs.loading import load_config
 from jepaflow.configs.support.errors import InputError
+from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.site_profiles import differences
 from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.probes import validate_heads
 from jepaflow.tasks.federation.findings import run_findings
@@ -98,3 +101,15 @@ def test_scores_can_be_told_apart_by_site(study):
         ((head,),) = map(dict.values, validate_heads([(model, run.data)], str(folder.scratch), 1, executor))
     samples = {site: gain.samples for site, gain in head.gains_by_site(head).items()}
     assert sum(samples.values()) == head.scores.samples and samples["north"] > samples["south"] > 0
+
+
+def test_a_site_whose_signals_run_at_another_rate_is_warned_of(tmp_path):
+    seconds, sites = np.arange(125 * 400) / 125, {}
+    for place, hertz in enumerate((1.1, 1.2, 4.0)):
+        wave = np.sin(2 * np.pi * (hertz * seconds + np.sin(seconds / 9)))
+        np.savetxt(path := tmp_path / f"{place}.csv", np.c_[seconds, wave], "%.4f", ",", header="time,ppg", comments="")
+        sites[f"ward-{place}"] = {"source": path}
+    data = prepare_data(load_config("signals", {"federation.sites": sites, "data.holdout": 0.001}), tmp_path / "cache")
+    assert [(each.cause, each.site) for each in differences(data.sites, (), data.spec)] == [
+        ("site_statistics", "ward-2")
+    ]
