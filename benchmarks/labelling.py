@@ -172,7 +172,7 @@ def wrong_labels(_: DataSet, embeddings: Embeddings) -> None:
 
 def unseen_class(_: DataSet, embeddings: Embeddings) -> None:
     """Each class in turn is cut to 1% of the pool, and has none of the first 50 labels. The encoder saw all of it."""
-    shuffled, hits = embeddings.shuffled(0), {"suggested": 0, "random": 0}
+    shuffled, hits = embeddings.shuffled(0), 0
     for rare in range(shuffled.classes):
         is_rare = shuffled.known == rare
         others = np.flatnonzero(~is_rare)
@@ -181,9 +181,8 @@ def unseen_class(_: DataSet, embeddings: Embeddings) -> None:
         )
         labels = np.where(np.isin(rows, others[:50]), shuffled.known[rows], np.nan)
         picked = choose(placed(shuffled.pool["network"][rows]), labels, np.isnan(labels), 25, has_classes=True)
-        hits["suggested"] += int(is_rare[rows[list(picked)]].any())
-        hits["random"] += int(is_rare[rows[np.isnan(labels)][:25]].any())
-    print(f"  of {shuffled.classes} rare classes, a batch of 25 holds one: {hits}")
+        hits += int(is_rare[rows[list(picked)]].any())
+    print(f"  a batch of 25 holds {hits} of {shuffled.classes} rare classes; a random one would {1 - 0.99**25:.0%}")
 
 
 def commands(data: DataSet, _: Embeddings) -> None:

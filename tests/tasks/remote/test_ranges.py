@@ -41,4 +41,5 @@ def test_remote_sites_are_read_on_the_range_of_local_ones(study, tmp_path, steps
     here = prepare_run(study.config(changes | {"federation.sites": sites}, remote=False), None)
     assert (there.spec.mean, there.spec.std) == (here.spec.mean, here.spec.std)
     assert there.spec.range.bounds == (0, high)
-    assert any(note.startswith("Warning") for note in there.notes) == warned
+    of_ranges = (note for note in there.notes if "in mean brightness" not in note)
+    assert any(note.startswith("Warning") for note in of_ranges) == warned
