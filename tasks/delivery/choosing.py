@@ -14,6 +14,7 @@ from jepaflow.tasks.delivery.personal import Space, can_self_train, for_centring
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cell_size import in_large_cell
 from jepaflow.tasks.evaluation.cross_validation import NO_FOLD, InMemory, Validated, can_be_validated, cross_validate
+from jepaflow.tasks.evaluation.estimate import MIN_RANDOM_IN_CLASS
 from jepaflow.tasks.evaluation.head import EMBEDDING, Head
 from jepaflow.tasks.evaluation.head_sums import FOLDS, HELD_OUT, Labelled, labelled_at_site
 from jepaflow.tasks.evaluation.pool import Pool
@@ -101,6 +102,16 @@ def compared(found: Mapping[SiteModel, Option]) -> dict[SiteModel, Validated]:
     return {model: results[model] for model in sorted(scored, key=cost)}
 
 
+def interval_of(result: Validated) -> tuple[float, float]:
+    """Most sites have a class with a label or two. Whatever its recall, it moves the mean by only its share."""
+    (low, high), sizes = result.estimate.interval, result.scores.by_class()
+    common = [place for place, (_, count) in sizes.items() if count >= MIN_RANDOM_IN_CLASS]
+    if result.metric != "balanced_accuracy" or result.random or not 1 < len(common) < len(sizes):
+        return low, high
+    share, bounds = len(common) / len(sizes), result.scores[np.isin(result.scores.classes, common)].interval()
+    return max(low, share * bounds[0]), min(high, share * bounds[1] + 1 - share)
+
+
 def site_scores(results: Mapping[SiteModel, Validated], fewest: int, named: Sequence[Target]) -> SiteScores:
     """Only over whole cells of `fewest` labels, and by class only for those that are `named` to the coordinator."""
     best = next(iter(results.values()), None)
@@ -119,7 +130,7 @@ def site_scores(results: Mapping[SiteModel, Validated], fewest: int, named: Sequ
             "metric": best.metric,
             "n": best.estimate.samples,
             "scores": {model: each.estimate.value for model, each in results.items()},
-            "intervals": {model: each.estimate.interval for model, each in results.items()},
+            "intervals": {model: interval_of(each) for model, each in results.items()},
             "by_class": {model: {name: each.recalls()[name][0] for name in shown} for model, each in results.items()},
         }
     )

@@ -8,7 +8,7 @@ import jinja2
 import torch
 
 from jepaflow.configs.support.files import write_atomically
-from jepaflow.tasks.delivery.choosing import Option, compared, options, own_data, site_scores
+from jepaflow.tasks.delivery.choosing import Option, compared, interval_of, options, own_data, site_scores
 from jepaflow.tasks.evaluation.cross_validation import Validated
 from jepaflow.tasks.evaluation.head_scores import HeadScore
 from jepaflow.tasks.evaluation.novelty import fit_detector
@@ -80,7 +80,7 @@ def _report(
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["figure"] = wording.figure
+    environment.filters |= {"figure": wording.figure, "interval": interval_of}
     return environment.get_template("report.html.jinja").render(
         site=request.site.name,
         told=request.announcement,

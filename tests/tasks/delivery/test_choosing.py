@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jepaflow.tasks.data.prepared import Target
-from jepaflow.tasks.delivery.choosing import Option, compared, site_scores
+from jepaflow.tasks.delivery.choosing import Option, compared, interval_of, site_scores
 from jepaflow.tasks.delivery.personal import Space, personal_heads
 from jepaflow.tasks.evaluation.cross_validation import NO_FOLD, Validated
 from jepaflow.tasks.evaluation.head import HeadFitter, HeadSums
@@ -38,6 +38,14 @@ def test_the_best_wins_but_few_labels_must_show_a_clear_lead(labels, alone, best
 def test_no_recall_is_told_or_can_be_worked_out_from_under_a_cell(sizes, named, shown):
     told = site_scores({"shared": result(sizes, 0.5)}, 10, [TARGET.model_copy(update={"classes": tuple(named)})])
     assert (told.scores, "".join(told.by_class["shared"])) == ({"shared": 0.5}, shown)
+
+
+def test_a_class_with_one_label_widens_the_interval_by_no_more_than_its_share():
+    classes = np.r_[np.arange(400) % 2, 2]
+    ones = np.ones(401)
+    scores = ClassScores(0 * classes, np.arange(401), classes, ones, ones, True)
+    low, high = interval_of(replace(result([200, 200, 1], 1.0), scores=scores))
+    assert scores.interval()[0] < 0.5 and 0.65 < low < 2 / 3 and high == 1
 
 
 def test_no_score_is_told_of_under_a_cell():
