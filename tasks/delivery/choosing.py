@@ -109,7 +109,7 @@ def interval_of(result: Validated) -> tuple[float, float]:
     if result.metric != "balanced_accuracy" or result.random or not 1 < len(common) < len(sizes):
         return low, high
     share, bounds = len(common) / len(sizes), result.scores[np.isin(result.scores.classes, common)].interval()
-    return max(low, share * bounds[0]), min(high, share * bounds[1] + 1 - share)
+    return max(low, share * bounds[0]), min(high, 1 - share * (1 - bounds[1]))
 
 
 def site_scores(results: Mapping[SiteModel, Validated], fewest: int, named: Sequence[Target]) -> SiteScores:
