@@ -100,7 +100,9 @@ def again(data: DataSet) -> None:
 def sites(data: DataSet) -> None:
     """The labels only share the images out. The embedding is fixed, so that they choose nothing."""
     changes = ("federation.sites=4", "federation.partition=by_class", "adapt.embedding=network")
-    summary = data.run("adapt", *changes, "registry.promote=false", labels="auto")
+    summary = data.run(
+        "adapt", *changes, "federation.server_optimizer=nesterov", "registry.promote=false", labels="auto"
+    )
     data.score_run("four sites that share no class", summary)
     folder = Workspace.current().find_run(summary["run_id"])
     sent = max(entry.bytes_up for record in read_journal(folder) for entry in record.entries)

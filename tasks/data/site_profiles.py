@@ -10,9 +10,10 @@ import numpy as np
 
 from jepaflow.configs.support.text import counted, listed
 from jepaflow.models.inputs import InputSpec
+from jepaflow.tasks.data.cache.selections import Chosen, read_selection
 from jepaflow.tasks.data.labels.targets import is_finding, spelling_key
+from jepaflow.tasks.data.modality import as_float
 from jepaflow.tasks.data.prepared import Level, SiteData, SiteProfile, Target
-from jepaflow.tasks.data.samples import Samples
 
 PROFILED_SAMPLES = 64
 # A site is far from the others if their means are so many of the samples' standard deviations apart, and also this
@@ -31,18 +32,20 @@ class Difference(NamedTuple):
 
 
 def with_profile(site: SiteData, targets: Sequence[Target], spec: InputSpec) -> SiteData:
-    labelled, classes = Samples(site.labelled), {}
+    labelled, classes = read_selection(site.labelled), {}
     for target in (target for target in targets if target.classes):
-        places = labelled.labels(target.name)
+        places = labelled.labels[:, labelled.targets.index(target.name)]
         counts = np.bincount(places[np.isfinite(places)].astype(np.int64), minlength=len(target.classes))
         classes[target.name] = {name: int(count) for name, count in zip(target.classes, counts, strict=True) if count}
-    levels = _levels(Samples(site.train), spec, max(PROFILED_SAMPLES, site.fewest)) if site.train.count else {}
+    levels = _levels(read_selection(site.train), spec, max(PROFILED_SAMPLES, site.fewest)) if site.train.count else {}
     return site.model_copy(update={"profile": SiteProfile(classes=classes, levels=levels)})
 
 
-def _levels(samples: Samples, spec: InputSpec, count: int) -> dict[str, Level]:
-    rows = np.sort(np.argsort(samples.ids & 0xFFFFFFFF)[:count])
-    values = np.concatenate([_level(batch.x.flatten(2).numpy(), spec.rate) for batch in samples.batches(4, rows)])
+def _levels(samples: Chosen, spec: InputSpec, count: int) -> dict[str, Level]:
+    rows = np.sort(np.argsort(samples.column("id") & 0xFFFFFFFF)[:count])
+    parts = (samples[rows[start : start + 4]] for start in range(0, len(rows), 4))  # images may be large
+    arrays = (as_float(part.dataset.read(part.column("pack"), part.column("row"))) for part in parts)
+    values = np.concatenate([_level(x.reshape(*x.shape[:2], -1), spec.rate) for x in arrays])
     present = (column[np.isfinite(column)] for column in values.T)
     return {
         name: Level(mean=own.mean(), std=own.std())
