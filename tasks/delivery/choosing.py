@@ -13,10 +13,11 @@ from jepaflow.tasks.delivery.alone import trained_alone
 from jepaflow.tasks.delivery.personal import Space, can_self_train, for_centring, personal_heads, typical_samples
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cell_size import in_large_cell
-from jepaflow.tasks.evaluation.cross_validation import NO_FOLD, InMemory, Validated, can_be_validated, cross_validate
+from jepaflow.tasks.evaluation.cross_validation import NO_FOLD, Validated, can_be_validated, cross_validate
 from jepaflow.tasks.evaluation.estimate import MIN_RANDOM_IN_CLASS
 from jepaflow.tasks.evaluation.head import EMBEDDING, Head
 from jepaflow.tasks.evaluation.head_sums import FOLDS, HELD_OUT, Labelled, labelled_at_site
+from jepaflow.tasks.evaluation.label_sources import InMemory
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import Embedded
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES

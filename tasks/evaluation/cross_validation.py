@@ -2,49 +2,34 @@
 
 import functools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
-from jepaflow.configs.federation import at_least
-from jepaflow.models.statistics.moments import Moments
-from jepaflow.tasks.data.prepared import PreparedData, Target
-from jepaflow.tasks.evaluation.candidate import Candidate
+from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.evaluation.estimate import MIN_RANDOM_IN_CLASS, Estimate, from_random_labels
-from jepaflow.tasks.evaluation.head import Head, HeadFitter, HeadSums
+from jepaflow.tasks.evaluation.head import Head, HeadFitter
 from jepaflow.tasks.evaluation.head_sums import (
     FOLDS,
     HEAD,
     HELD_OUT,
-    OLD_SHARPNESS,
     OUTPUTS,
     RANDOM,
     SELF_TRAINED,
     SHARPNESS,
-    Features,
-    FoldSums,
-    Labelled,
     Part,
 )
-from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, ClassScores, Gain
+from jepaflow.tasks.evaluation.label_sources import AtSites, InMemory
+from jepaflow.tasks.evaluation.scores import ClassScores, Gain
 from jepaflow.tasks.evaluation.self_training import (
     ITERATIONS,
-    MAX_UNLABELLED,
-    Clusters,
     SelfTrainer,
-    Spread,
-    classified,
 )
-from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest
-from jepaflow.tasks.evaluation.totals import ask_for_sums
 from jepaflow.tasks.federation.update import Tensors
-from jepaflow.tasks.run.executor import Executor, SiteFailure, TooFewAnswers
 from jepaflow.tasks.run.summary import METRIC_NAMES
-from jepaflow.tasks.sharding.store import Store
-from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
+from jepaflow.tasks.sharding.tensors import add_prefixes
 
 CLASS_MEANS, WITHOUT = "class_means", "without_"
 # Stands for no fold: the head that leaves it out is fitted on all.
@@ -53,8 +38,6 @@ NO_FOLD = FOLDS + 1
 # and self-training is tried in its place.
 MAX_REFINED_CLASSES = 30
 MIN_REFINED_LABELS = 30
-# Release 0.1.0's sites only sharpen scores, so they are sent this much flatter.
-OLD_FLATTENING = 0.03
 
 
 @dataclass(frozen=True)
@@ -114,114 +97,6 @@ class Validated:
         return f"{METRIC_NAMES.get(self.metric, self.metric)} on {self.target.name}"
 
 
-@dataclass(frozen=True)
-class InMemory:
-    """Samples that the coordinator can read. They act as one site, which withholds nothing.
-
-    `sites` has each site's groups.
-    """
-
-    labelled: Labelled
-    features: Features
-    standardise: bool = True
-    unlabelled: Callable[[], Mapping[str, Clusters]] = dict
-    sites: Mapping[str, np.ndarray] = field(default_factory=dict)
-
-    @property
-    def finetuned(self) -> bool:
-        return self.labelled.finetuned
-
-    def counts(self) -> Iterable[Tensors]:
-        return [self.labelled.counts()]
-
-    def sums(self, class_weights: Tensors) -> Iterable[FoldSums]:
-        return self.labelled.sums(self.features, class_weights)
-
-    def scores(self, heads: Tensors) -> Iterable[Tensors]:
-        return [self.labelled.scores(self.features, heads)]
-
-    def groups(self, replies: Sequence[Tensors], part: Part) -> dict[str, np.ndarray]:
-        return dict(self.sites)
-
-    def spreads(self) -> Mapping[str, Spread]:
-        return {name: clusters.spread() for name, clusters in self._clusters.items()}
-
-    def classified(self, heads: Tensors) -> Iterable[Tensors]:
-        return [classified(self._clusters, heads)]
-
-    @functools.cached_property
-    def _clusters(self) -> Mapping[str, Clusters]:
-        return self.unlabelled()
-
-
-@dataclass(frozen=True)
-class AtSites:
-    """Samples that stay where they are. Every site of `requests` must answer."""
-
-    requests: Mapping[str, EvaluationRequest]
-    executor: Executor
-    store: Store
-    finetuned: bool = False
-
-    @property
-    def standardise(self) -> bool:
-        return all(request.candidate.needs_standardising for request in self.requests.values())
-
-    def counts(self) -> Iterable[Tensors]:
-        return self.ask("count_labels")
-
-    def sums(self, class_weights: Tensors, job: str = "sum_for_heads") -> Iterable[FoldSums]:
-        pooled: dict[tuple[str, int], dict[int, HeadSums]] = defaultdict(dict)
-        for tensors in self.ask(job, class_weights):
-            for part in Part.all_in(tensors):
-                folds, sums = pooled[part.features, part.place], HeadSums(**strip_prefix(tensors, str(part)))
-                fold = int(part.use)
-                folds[fold] = HeadSums.pooled([folds[fold], sums]) if fold in folds else sums
-        among = len({name for name, _ in pooled})
-        return [FoldSums(*key, folds, among) for key, folds in pooled.items()]
-
-    def scores(self, heads: Tensors) -> Iterable[Tensors]:
-        return self.ask("score_heads", heads)
-
-    def groups(self, replies: Sequence[Tensors], part: Part) -> dict[str, np.ndarray]:
-        """A total tells none."""
-        sent = zip(self.requests.items(), replies, strict=False)
-        return {
-            name: own[f"{part}.groups"].numpy()
-            for (name, request), own in sent
-            if not request.site.secure and f"{part}.groups" in own
-        }
-
-    def spreads(self) -> Mapping[str, Spread]:
-        moments: dict[str, Moments] = {}
-        clusters: Counter[str] = Counter()
-        for tensors in self._ask_of_unlabelled():
-            for name in {name.rpartition(".")[0] for name in tensors}:
-                own = Moments.from_tensors(tensors, name)
-                moments[name] = moments[name] + own if name in moments else own
-                clusters[name] += int(tensors[f"{name}.clusters"])
-        return {name: Spread.of(each, clusters[name]) for name, each in moments.items()}
-
-    def classified(self, heads: Tensors) -> Iterable[Tensors]:
-        return self._ask_of_unlabelled(heads)
-
-    def _ask_of_unlabelled(self, heads: Tensors | None = None) -> Iterator[Tensors]:
-        """A site without labels adds none: nothing would show whether the head suits its samples."""
-        sites = {name: request.site for name, request in self.requests.items() if request.site.train.count}
-        sizes = {name: site.train.count * (site.labelled.count >= site.fewest) for name, site in sites.items()}
-        each = MAX_UNLABELLED / max(1, sum(sizes.values()))
-        shares = {
-            name: self.requests[name].model_copy(update={"samples": math.ceil(each * size)})
-            for name, size in sizes.items()
-        }
-        return replace(self, requests=shares).ask("sum_unlabelled", heads)
-
-    def ask(self, job: str, readouts: Tensors | None = None) -> Iterator[Tensors]:
-        ref = self.store.put(readouts, SCRATCH_LAYOUT) if readouts else None
-        requests = {site: request.model_copy(update={"readouts": ref}) for site, request in self.requests.items()}
-        return (self.store.get(reply.ref).tensors for reply in ask_for_sums(self.executor, job, requests))
-
-
 def cross_validate(
     sites: InMemory | AtSites,
     targets: Sequence[Target],
@@ -246,9 +121,10 @@ def cross_validate(
     whole: dict[Part, Head] = {}
     if given:
         for place in (place for place in counts if targets[place].name == given.target):
-            whole[part := Part(given.features, place, HEAD)] = given.for_classes(targets[place].classes)
-            by_fold = refits or dict.fromkeys(range(FOLDS + 1), given)
-            heads[part] = {fold: each.for_classes(targets[place].classes) for fold, each in by_fold.items()}
+            part, classes = Part(given.features, place, HEAD), targets[place].classes
+            whole[part] = given.for_classes(classes)
+            refitted = {fold: each.for_classes(classes) for fold, each in (refits or {}).items()}
+            heads[part] = refitted or dict.fromkeys(range(FOLDS + 1), whole[part])
     elif counts:
         weights = {str(place): class_weights(targets[place], each) for place, each in counts.items()}
         spreads, trainers = functools.cache(sites.spreads), {}
@@ -448,125 +324,3 @@ def _placements(histograms: np.ndarray) -> torch.Tensor:
 def _auroc(placements: ClassScores) -> ClassScores:
     """Each class's mean placement is the AUROC, and its variance is the sum of both classes' (DeLong et al., 1988)."""
     return replace(placements, sums=2 * placements.sums - placements.mean * placements.counts)
-
-
-Side = tuple[Candidate, PreparedData]
-
-
-def validate_at_sites(
-    sides: Sequence[Side],
-    targets: Sequence[Target],
-    scratch: str,
-    threads: int,
-    executor: Executor,
-    given: Head | None = None,
-) -> list[dict[str, Validated]]:
-    """Each model's results. Only the sites that answer for every model count, so that none has more to go by.
-
-    The first model's config rules, and the last is scored with the head that is `given`.
-    """
-    config, store = sides[0][0].config, Store(scratch)
-    requests = [head_requests(*side, targets, config.verification.max_samples, threads, scratch) for side in sides]
-    sites, old = set.intersection(*map(set, requests)), False
-    failures: dict[str, SiteFailure] = {}
-    quorum = at_least(config.federation.needed_share, len(sites))
-    while sites and targets:
-        answering = ({site: each[site] for site in sorted(sites)} for each in requests)
-        asked = [AtSites(each, executor, store, config.verification.finetuned) for each in answering]
-        try:
-            found = [
-                _by_old_jobs(at, targets, head)
-                if old
-                else cross_validate(at, targets, baseline=model.weights is None, given=head)
-                for at, (model, _), head in zip(asked, sides, [None] * (len(sides) - 1) + [given], strict=True)
-            ]
-        except TooFewAnswers as error:
-            if not old and any(map(_is_older, error.failures.values())):
-                old = True
-                continue
-            sites, failures = sites - error.failures.keys(), failures | dict(error.failures)
-            if len(sites) < quorum:
-                raise TooFewAnswers("measure the heads", failures) from None
-            continue
-        if old or found[0] or config.federation.secure:
-            return found
-        old = True  # every class is in one fold, as the sites withhold small cells; the hold-out may still do
-    return [{} for _ in sides]
-
-
-def _is_older(failure: SiteFailure) -> bool:
-    return failure.reason == "refused" and "cannot be read" in failure.evidence
-
-
-def head_requests(
-    candidate: Candidate, data: PreparedData, targets: Sequence[Target], samples: int, threads: int, scratch: str
-) -> dict[str, EvaluationRequest]:
-    total = sum(site.labelled.count for site in data.sites)
-    return {
-        site.name: EvaluationRequest(
-            candidate=candidate,
-            site=site,
-            samples=math.ceil(samples * site.labelled.count / total),
-            targets=tuple(targets),
-            threads=threads,
-            scratch=scratch,
-        )
-        for site in data.sites
-        if site.labelled.count >= site.fewest or site.secure
-    }
-
-
-def _by_old_jobs(sites: AtSites, targets: Sequence[Target], given: Head | None) -> dict[str, Validated]:
-    """Release 0.1.0's jobs know no folds and no classes: they give plain accuracy, on the hold-out."""
-    pooled: dict[str, Moments] = {}
-    for tensors in sites.ask("probe"):
-        for part in {name.partition(".")[0] for name in tensors}:
-            moments = Moments.from_tensors(tensors, part)
-            pooled[part] = pooled[part] + moments if part in pooled else moments
-    heads: dict[str, tuple[Target, Head, np.ndarray]] = {}
-    for part, moments in sorted(pooled.items()):
-        target = targets[int(part.partition("/")[2])]
-        if moments.is_finite() and moments.count > 1:
-            sums = _head_sums(moments, len(target.classes) or 1)
-            head = given if given and given.target == target.name else HeadFitter(target, {0: sums}).head()
-            labels = sums.totals.round().long().numpy() if target.classes else np.array([moments.count])
-            heads[part] = target, head.for_classes(target.classes), labels
-    flattening = {part: OLD_FLATTENING if target.classes else 1.0 for part, (target, *_) in heads.items()}
-    readouts = {
-        f"{part}.{name}": torch.from_numpy(flattening[part] * getattr(head, name)).contiguous()
-        for part, (_, head, _) in heads.items()
-        for name in ("weight", "bias")
-    }
-    replies = list(sites.ask("score", readouts)) if readouts else []
-    forms: dict[Target, list[Validated]] = defaultdict(list)
-    for part, (target, head, labels) in heads.items():
-        sent = [own for reply in replies if (own := strip_prefix(reply, part))]
-        if sum(own["counts"].sum() for own in sent) < MIN_SAMPLES or (target.classes and np.count_nonzero(labels) < 2):
-            continue
-        groups, totals, counts = (np.concatenate([own[key] for own in sent]) for key in ("groups", "sums", "counts"))
-        scores = ClassScores(np.full_like(groups, HELD_OUT), groups, 0 * groups, totals, counts, bool(target.classes))
-        if target.classes:
-            head = head.served(OLD_FLATTENING * OLD_SHARPNESS[np.sum([own["log_loss"] for own in sent], 0).argmin()])
-        forms[target].append(
-            Validated(
-                target,
-                "accuracy" if target.classes else "mae",
-                head,
-                labels,
-                scores,
-                scores,
-                refits={HELD_OUT: head.for_classes(target.classes)},
-            )
-        )
-    return {
-        target.name: (max if target.classes else min)(forms[target], key=lambda form: form.scores.mean)
-        for target in targets
-        if target in forms
-    }
-
-
-def _head_sums(joint: Moments, columns: int) -> HeadSums:
-    """From the moments of rows [features, label columns]."""
-    count, (x, y) = torch.tensor(joint.count), (slice(-columns), slice(-columns, None))
-    scatter = joint.scatter.float()
-    return HeadSums(count, count.double(), joint.mean[x], scatter[x, x], count * joint.mean[y], scatter[y, x])

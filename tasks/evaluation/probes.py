@@ -19,7 +19,7 @@ from jepaflow.configs.support.names import suggestion
 from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate
-from jepaflow.tasks.evaluation.cross_validation import InMemory, Validated, cross_validate, validate_at_sites
+from jepaflow.tasks.evaluation.cross_validation import Validated, cross_validate
 from jepaflow.tasks.evaluation.head import Head
 from jepaflow.tasks.evaluation.head_scores import (
     PUBLISHED,
@@ -34,8 +34,10 @@ from jepaflow.tasks.evaluation.head_scores import (
     unmeasured,
 )
 from jepaflow.tasks.evaluation.head_sums import FOLDS, HELD_OUT, Features, Heartbeat, Labelled, feature_sets, finite
+from jepaflow.tasks.evaluation.label_sources import InMemory
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.protocol import MIN_HELD_OUT, MIN_LABELS, Measured, Protocol, choose_protocol
+from jepaflow.tasks.evaluation.remote_heads import validate_at_sites
 from jepaflow.tasks.evaluation.scores import Gain, Scores
 from jepaflow.tasks.evaluation.self_training import Clusters, unlabelled_clusters
 from jepaflow.tasks.evaluation.spectral.attributes import MAX_CLASSES

@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from jepaflow.configs.federation import KEY_PREFIX
 from jepaflow.configs.site import PEER_KEY_PREFIX
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
+from jepaflow.tasks.run.key_derivation import derived_key
 
 
 def coordinator_key_path() -> Path:
@@ -51,8 +51,7 @@ def public_text(key: Ed25519PrivateKey) -> str:
 
 def exchange_key(key: Ed25519PrivateKey) -> X25519PrivateKey:
     """For secure aggregation. It follows from the signing key, so a site has one file to keep."""
-    seed = HKDF(hashes.SHA256(), length=32, salt=None, info=b"jepaflow exchange key").derive(key.private_bytes_raw())
-    return X25519PrivateKey.from_private_bytes(seed)
+    return X25519PrivateKey.from_private_bytes(derived_key(key.private_bytes_raw(), "exchange key"))
 
 
 def peer_key_text(key: Ed25519PrivateKey) -> str:

@@ -17,7 +17,8 @@ from jepaflow.tasks.remote.keys import exchange_key, peer_key_text
 from jepaflow.tasks.remote.protocol import Prepare, Request
 from jepaflow.tasks.remote.settings import Refusal
 from jepaflow.tasks.run.jobs import JOBS
-from jepaflow.tasks.run.masking import Roster, derived_key
+from jepaflow.tasks.run.key_derivation import derived_key
+from jepaflow.tasks.run.masking import Roster
 
 # What differs between the sites' requests for one job. All else must be the same, or the masks do not cancel.
 OWN_FIELDS = {"data", "samples", "site", "state"}

@@ -12,13 +12,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
 from jepaflow.configs.support.errors import IntegrityError
+from jepaflow.tasks.run.key_derivation import derived_key
 
 # A value is rounded to a multiple of 2⁻²⁴. The sites share the range ±2³⁸ equally, so no total can wrap around.
 SCALE, RANGE = 2.0**24, 2.0**38
@@ -32,10 +31,6 @@ class MasksRemain(IntegrityError):
 
 def new_nonce() -> str:
     return uuid.uuid4().hex
-
-
-def derived_key(secret: bytes, purpose: str) -> bytes:
-    return HKDF(hashes.SHA256(), length=32, salt=None, info=f"jepaflow {purpose}".encode()).derive(secret)
 
 
 @dataclass(frozen=True)

@@ -213,8 +213,9 @@ def _checked_separator(path: Path, encoding: str) -> str:
             raise ValueError("it is not text")
         separator, size, rows, cells = separator_of(text), 0, 0, 0
         while text:
-            size, rows, cells = size + len(text), rows + text.count("\n"), cells + text.count(separator)
-            too_wide = text.count(separator) > MAX_SEPARATORS_IN_ROW * (text.count("\n") + 1)
+            lines, separators = text.count("\n"), text.count(separator)
+            size, rows, cells = size + len(text), rows + lines, cells + separators
+            too_wide = separators > MAX_SEPARATORS_IN_ROW * (lines + 1)
             if too_wide or size > MAX_TABLE_BYTES or rows > MAX_ROWS or rows + cells > MAX_CELLS:
                 raise _too_large(path)
             text = file.read(1 << 22)

@@ -7,9 +7,10 @@ import pytest
 from sklearn.metrics import balanced_accuracy_score, mean_absolute_error, roc_auc_score
 
 from jepaflow.tasks.data.prepared import Target
-from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
+from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.head_scores import HeadScore, head_findings
 from jepaflow.tasks.evaluation.head_sums import Labelled
+from jepaflow.tasks.evaluation.label_sources import InMemory
 from jepaflow.tasks.report.wording import head_rows
 
 POOL = 3000

@@ -11,10 +11,11 @@ from sklearn.metrics import roc_auc_score
 
 from jepaflow.configs.evaluation import VerificationConfig
 from jepaflow.tasks.data.prepared import Target
-from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
+from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.head import HeadFitter, HeadSums
 from jepaflow.tasks.evaluation.head_scores import RAW, UNTRAINED, HeadScore
 from jepaflow.tasks.evaluation.head_sums import Labelled
+from jepaflow.tasks.evaluation.label_sources import InMemory
 from jepaflow.tasks.evaluation.probes import Embedded, compared, probe_features
 from jepaflow.tasks.evaluation.protocol import choose_protocol, standardised
 

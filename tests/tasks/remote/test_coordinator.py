@@ -15,10 +15,11 @@ from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.audit.audit import audit
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import candidate_of
-from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
+from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
 from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
 from jepaflow.tasks.evaluation.head_sums import Labelled, feature_sets
+from jepaflow.tasks.evaluation.label_sources import InMemory
 from jepaflow.tasks.evaluation.novelty import features_of, fit_detector, unfamiliar_at_sites
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.probes import declared_first, probe_at_sites

@@ -1,8 +1,9 @@
 import numpy as np
 
 from jepaflow.tasks.data.prepared import Target
-from jepaflow.tasks.evaluation.cross_validation import InMemory, cross_validate
+from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.head_sums import Labelled
+from jepaflow.tasks.evaluation.label_sources import InMemory
 from jepaflow.tasks.verification.paired import PairedComparison
 
 
