@@ -1,4 +1,6 @@
 import contextlib
+import subprocess
+import sys
 import threading
 import time
 import uuid
@@ -13,6 +15,7 @@ import jepaflow
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.site import site_settings
 from jepaflow.configs.support.workspace import Workspace
+from jepaflow.configs.yaml_reader import dump_yaml
 from jepaflow.tasks.federation.attempts import ask_site, ask_together, round_requests
 from jepaflow.tasks.federation.planning import plan_run
 from jepaflow.tasks.federation.rounds import close_round, open_journal
@@ -77,8 +80,25 @@ class Study:
             picture.save(folder / site / name / f"patient-{place}.png")
 
     def site(self, name, **changes):
-        tree = {"name": name, "store": self.url, "coordinator": public_text(self.coordinator), "private_key": "key"}
-        return site_settings(tree | {"data": {"source": name}} | changes, self.folder)
+        return site_settings(self._site_config(name) | changes, self.folder)
+
+    def _site_config(self, name):
+        keys = {"coordinator": public_text(self.coordinator), "private_key": f"{name}.key"}
+        return {"name": name, "store": self.url, "data": {"source": name}} | keys
+
+    @contextlib.contextmanager
+    def site_process(self, name, env=None, **changes):
+        """`jepaflow site serve`, once it waits for requests."""
+        (self.folder / f"{name}.yaml").write_text(dump_yaml(self._site_config(name) | changes))
+        line, log = [sys.executable, "-P", "-m", "jepaflow", "site", "serve", f"{name}.yaml"], self.folder / "site.log"
+        with log.open("w") as out, subprocess.Popen(line, cwd=self.folder, env=env, stderr=out) as process:
+            try:
+                while "is waiting for" not in log.read_text():
+                    assert process.poll() is None, log.read_text()
+                    time.sleep(0.1)
+                yield process
+            finally:
+                process.terminate()
 
     @contextlib.contextmanager
     def serving(self, name, **changes):

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -95,7 +97,7 @@ def test_a_self_trained_head_is_the_plain_one_also_where_a_site_has_no_labels(th
     np.testing.assert_allclose(secure.head.weight, plain.head.weight, atol=0.02 * np.abs(plain.head.weight).max())
 
 
-def test_a_plain_run_a_smaller_roster_and_a_swapped_key_are_refused(three):
+def test_a_plain_run_a_missing_peer_and_a_swapped_key_are_refused(three):
     stranger = peer_key_text(Ed25519PrivateKey.generate())
 
     def refused(secure, changes, why):
@@ -113,28 +115,36 @@ def test_a_plain_run_a_smaller_roster_and_a_swapped_key_are_refused(three):
     )
 
 
+def test_a_round_that_is_offered_again_to_a_smaller_roster_is_refused(three, monkeypatch):
+    """The difference of the two totals would be the update of the site that was left out."""
+    with three.all_serving(pinning(three)), three.opened(three.config(SECURE)) as (folder, run, executor):
+        request = round_requests(folder, run, read_journal(folder))[0][0]
+        whole = ask_site(executor, request.model_copy(update={"nonce": "1" * 32}), run.config.federation, "north")
+        monkeypatch.setattr(executor, "_roster", ("north", "south"))
+        fewer = ask_site(executor, request.model_copy(update={"nonce": "2" * 32}), run.config.federation, "north")
+    assert whole.update and not fewer.update
+    assert "exactly these sites, which its config pins: east, north, south" in fewer.failure.evidence
+
+
 @pytest.mark.slow
-def test_a_site_that_is_lost_in_a_round_pauses_the_run_which_resumes_to_the_same_weights(three, monkeypatch):
-    config, settings = three.config(SECURE | {"runner.patience": 3, "federation.retries": 0}), pinning(three)
+def test_a_site_that_is_killed_in_a_round_pauses_the_run_which_resumes_to_the_same_weights(three):
+    config = three.config(SECURE | {"runner.patience": 4, "federation.retries": 0, "train.steps": 480})
+    settings = pinning(three)
     with three.all_serving(settings), three.opened(config) as (unbroken, run, executor):
         three.round(unbroken, run, executor), three.round(unbroken, run, executor)
     with contextlib.ExitStack() as stack:
-        east = stack.enter_context(contextlib.ExitStack())
-        server = east.enter_context(three.serving("east", **settings("east")))
+        east = stack.enter_context(three.site_process("east", **settings("east")))
         for name in ("north", "south"):
             stack.enter_context(three.serving(name, **settings(name)))
         folder, run, executor = stack.enter_context(three.opened(config))
         three.round(folder, run, executor)
-
-        def die(*_):  # it has trained and masked, and nothing has left it
-            server.stop()
-            raise OSError
-
-        monkeypatch.setattr(server._work, "_send", die)
-        stopped = three.round(folder, run, executor)
-        assert (stopped.outcome, stopped.verdict.reason) == ("stopped", "no_quorum")
-        east.close()
-        stack.enter_context(three.serving("east", **settings("east")))
+        second = stack.enter_context(ThreadPoolExecutor()).submit(three.round, folder, run, executor)
+        at_east = Workspace.current().path / "sites/east/runs" / folder.id
+        while not (second.done() or any(at_east.glob("store/**/manifest.json"))):  # the weights that it trains from
+            time.sleep(0.005)
+        east.kill()
+        assert (second.result().outcome, second.result().verdict.reason) == ("stopped", "no_quorum")
+        stack.enter_context(three.site_process("east", **settings("east")))
         open_journal(folder, run)
         assert three.round(folder, run, executor).weights_hash == read_journal(unbroken)[-1].weights_hash
 
