@@ -4,23 +4,28 @@
 
 A fold's subjects are used neither for its pretraining nor for its probe. The preset was tried on folds 1 to 3, so only
 fold 0 is unseen. Each run's result is kept in FOLDER as it ends, and is not computed again.
+
+`wrist-ppg` is also fine-tuned, on all labels and on those of six recordings, beside training on those six alone.
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
+from harness import Trained, finetune_in_process, train_in_process
 from signals import EXAMPLES, ON_ONE_CORE, Windows, baselines, embed, only_these, train_with_baselines
-from sklearn.linear_model import Ridge
 from sklearn.metrics import mean_absolute_error, recall_score, roc_auc_score
 from sklearn.model_selection import GroupKFold
 
 from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import Workspace
+from jepaflow.models.objectives.base import Objective
+from jepaflow.models.objectives.supervised import Supervised
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.samples import Samples
@@ -29,6 +34,7 @@ from jepaflow.tasks.evaluation.head import VARIANCE_FLOOR
 FOLDS = 4
 PENALTIES = np.logspace(-3, 1, 5)
 RESAMPLES = 500
+FEW_SUBJECTS, STEPS_ON_ALL, STEPS_ON_FEW = 6, 800, 400
 METRICS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
     "mean absolute error": lambda true, scores: mean_absolute_error(true, scores[:, 0]),
     "AUROC": lambda true, scores: roc_auc_score(true, scores[:, 1]),
@@ -45,11 +51,12 @@ class Study:
     metric: str
     signal: str = "all"
     by_record: bool = False
+    finetuned: bool = False
     changes: dict[str, object] = field(default_factory=dict)
 
 
 STUDIES = {
-    "wrist-ppg": Study("mean absolute error"),
+    "wrist-ppg": Study("mean absolute error", finetuned=True),
     "alarms": Study("AUROC", by_record=True),
     "ludb": Study("balanced accuracy", by_record=True),
     "bidmc": Study("mean absolute error", "ppg", changes={"data.signals.channels": {"ecg": "II", "ppg": "PLETH"}}),
@@ -80,15 +87,34 @@ def probe(features: np.ndarray, labels: np.ndarray, classes: int, subject: np.nd
     wanted = (labels[:, None] == np.arange(classes)).astype(float) if classes else labels[:, None]
     weights = wanted @ (1 / wanted[known].sum(0).clip(1)) if classes else np.ones(len(labels))
 
-    def fitted(rows: np.ndarray, penalty: float) -> np.ndarray:
-        model = Ridge(penalty * weights[rows].sum()).fit(features[rows], wanted[rows], weights[rows])
-        return model.predict(features).reshape(wanted.shape)
+    def fitted(rows: np.ndarray, penalties: np.ndarray) -> list[np.ndarray]:
+        centre, mean = (np.average(each[rows], 0, weights[rows]) for each in (features, wanted))
+        weighted = (features[rows] - centre).T * weights[rows] / weights[rows].sum()
+        gram, products = weighted @ (features[rows] - centre), weighted @ (wanted[rows] - mean)
+        solved = (np.linalg.solve(gram + penalty * np.eye(len(gram)), products) for penalty in penalties)
+        return [(features - centre) @ each + mean for each in solved]
 
-    def error(penalty: float) -> float:
-        splits = [(known[fit], known[rest]) for fit, rest in GroupKFold(3).split(known, groups=subject[known])]
-        return sum(weights[rest] @ np.square(fitted(fit, penalty) - wanted)[rest].sum(1) for fit, rest in splits)
+    errors = [
+        [weights[known[rest]] @ np.square(each - wanted)[known[rest]].sum(1) for each in fitted(known[fit], PENALTIES)]
+        for fit, rest in GroupKFold(3).split(known, groups=subject[known])
+    ]
+    return fitted(known, PENALTIES[[np.sum(errors, 0).argmin()]])[0]
 
-    return fitted(known, min(PENALTIES, key=error))
+
+def with_labels(
+    pretrained: Trained, windows: Windows, known: np.ndarray
+) -> Iterator[tuple[str, Objective, np.ndarray]]:
+    """Each arm's name, its encoder, and the windows whose labels it may use."""
+    config = pretrained.run.config
+    subjects = np.random.default_rng(config.seed).permutation(np.unique(windows.patient[known]))
+    few = np.isin(windows.patient, subjects[:FEW_SUBJECTS])
+    six = only_these(windows, few, config)
+    yield "fine-tuned", finetune_in_process(pretrained, pretrained.run.data, STEPS_ON_ALL), known
+    yield "six: frozen", pretrained.objective, few
+    yield "six: fine-tuned", finetune_in_process(pretrained, six, STEPS_ON_FEW), few
+    drawn = train_in_process(load_config(config, {"train.steps": 1, "federation.rounds": 1}), six)
+    with mock.patch.object(Supervised, "train", torch.nn.Module.train):  # from scratch, BatchNorm must learn too
+        yield "six: from scratch", finetune_in_process(drawn, six, config.train.steps + STEPS_ON_FEW), few
 
 
 def run(name: str, config: Config, windows: Windows, samples: Samples, fold: int, results: Path) -> dict:
@@ -96,12 +122,17 @@ def run(name: str, config: Config, windows: Windows, samples: Samples, fold: int
     path = results / f"{name}.{fold}.{name_of(config.model_dump_json(), windows.data.fingerprint)[:12]}.npz"
     if not path.exists():
         known, scores = windows.fold != fold, {}
-        objectives, seconds = train_with_baselines(config, only_these(windows, known, config))
-        for arm, objective in zip(("frozen", "untrained", "untrained, calibrated"), objectives, strict=True):
+        trained, (drawn, calibrated), seconds = train_with_baselines(config, only_these(windows, known, config))
+        objectives = {"frozen": trained.objective, "untrained": drawn, "untrained, calibrated": calibrated}
+        arms = [(arm, objective, known) for arm, objective in objectives.items()]
+        for arm, objective, fitted in [
+            *arms,
+            *(with_labels(trained, windows, known) if STUDIES[name].finetuned else ()),
+        ]:
             features = embed(objective.eval(), STUDIES[name].signal, windows.x)
             for target in windows.data.targets:
                 labels = samples.labels(target.name)
-                scores[f"{arm}/{target.name}"] = probe(features, labels, len(target.classes), windows.patient, known)
+                scores[f"{arm}/{target.name}"] = probe(features, labels, len(target.classes), windows.patient, fitted)
         np.savez(path, seconds=seconds, **scores)
     return dict(np.load(path))
 
@@ -119,9 +150,10 @@ def report(study: Study, scores: dict[str, np.ndarray], labels: np.ndarray, subj
         for arm, each in scores.items()
     }
     for arm, value in values.items():
-        mean, gap = value.mean(1), (values["frozen"].mean(1) - value.mean(1))
+        ours = "six: fine-tuned" if arm.startswith("six") else "frozen"
+        mean, gap = value.mean(1), (values[ours].mean(1) - value.mean(1))
         (low, high), (least, most) = (np.quantile(each[1:], (0.025, 0.975)) for each in (mean, gap))
-        versus = f"  frozen minus this {gap[0]:+.3f} ({least:+.3f} to {most:+.3f})" * (arm != "frozen")
+        versus = f"  {ours} minus this {gap[0]:+.3f} ({least:+.3f} to {most:+.3f})" * (arm != ours)
         print(f"  {arm:32}{mean[0]:7.3f} ({low:.3f} to {high:.3f})  seeds {np.round(value[0], 3)}{versus}")
 
 

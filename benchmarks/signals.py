@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import train_in_process
+from harness import Trained, train_in_process
 from scipy import signal, stats
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import roc_auc_score
@@ -96,8 +96,8 @@ def only_these(windows: Windows, known: np.ndarray, config: Config) -> PreparedD
     )
 
 
-def train_with_baselines(config: Config, data: PreparedData) -> tuple[list[Objective], float]:
-    """The trained objective, then the untrained one as drawn and with BatchNorm calibrated; and the CPU-seconds."""
+def train_with_baselines(config: Config, data: PreparedData) -> tuple[Trained, list[Objective], float]:
+    """The run, its untrained objective as drawn and with BatchNorm calibrated, and its CPU-seconds."""
     began = time.process_time()
     trained = train_in_process(config, data)
     seconds = time.process_time() - began
@@ -105,7 +105,7 @@ def train_with_baselines(config: Config, data: PreparedData) -> tuple[list[Objec
         raise SystemExit(f"The run in {trained.folder.path} stopped early.")
     baseline = Candidate(config=config, spec=data.spec, device="cpu", store="", weights=None)
     calibrated = baseline.calibrated_untrained([Samples(site.train) for site in data.sites])
-    return [trained.objective, baseline.load(), calibrated or baseline.load()], seconds
+    return trained, [baseline.load(), calibrated or baseline.load()], seconds
 
 
 @torch.no_grad()
@@ -156,7 +156,8 @@ def run_arm(arm: str, windows: Windows, results: Path) -> tuple[np.ndarray, np.n
     for fold in range(FOLDS):
         path, known = results / f"{arm}.{fold}.{windows.data.fingerprint[:8]}.npz", windows.fold != fold
         if not path.exists():
-            objectives, seconds = train_with_baselines(config, only_these(windows, known, config))
+            trained, untrained, seconds = train_with_baselines(config, only_these(windows, known, config))
+            objectives = trained.objective, *untrained
             each = [ridge(embed(objective, "ppg", windows.x), windows, known) for objective in objectives]
             np.savez(path, predictions=each, seconds=seconds)
         with np.load(path) as stored:
@@ -210,7 +211,7 @@ def alarms() -> None:
     rows = np.arange(len(samples))
     records, first, record = np.unique(samples.names(rows), return_index=True, return_inverse=True)
     true, x = samples.labels(config.verification.target or data.targets[0].name)[first], samples.batch(rows).x
-    (trained, *baselines), seconds = train_with_baselines(config, data)
+    trained, baselines, seconds = train_with_baselines(config, data)
     print(f"{len(rows)} windows of {len(records)} records, {true.sum():.0f} true; {seconds:.0f} CPU-s. AUROC (95%):")
 
     def scores(objective: Objective) -> np.ndarray:
@@ -221,7 +222,11 @@ def alarms() -> None:
         pair = roc_auc_score(true, ours), roc_auc_score(true, theirs)
         return np.array([*pair, pair[0] - pair[1]])
 
-    columns = (true, scores(trained), max(map(scores, baselines), key=lambda baseline: roc_auc_score(true, baseline)))
+    columns = (
+        true,
+        scores(trained.objective),
+        max(map(scores, baselines), key=lambda baseline: roc_auc_score(true, baseline)),
+    )
     resampled = stats.bootstrap(columns, aurocs, n_resamples=2000, paired=True, method="percentile", rng=0)
     lines = zip(("trained", "untrained", "difference"), aurocs(*columns), *resampled.confidence_interval, strict=True)
     for name, value, low, high in lines:

@@ -15,5 +15,5 @@ model:
   # For `encoder: vit`: patches of 0.4 s.
   patch: 50
   heads: 2
-train: {steps: 2000, batch_size: 32, lr: 4.0e-3, weight_decay: 0.5}
-federation: {rounds: 20}
+train: {steps: 800, batch_size: 32, lr: 4.0e-3, weight_decay: 0.5}
+federation: {rounds: 10}

@@ -1,7 +1,7 @@
 """LeJEPA (Balestriero and LeCun, 2025) on any groups of channels: within each group, and on all of them together.
 
-A window's other view is a nearby window. The loss of each group keeps what it alone knows. The joint loss, with
-sensors dropped and motion mixed in, learns what they agree on.
+A window's other view is a nearby window. The loss of each group keeps what it alone knows. The joint loss and the
+spectrum's, with sensors dropped and motion mixed in, learn what they agree on.
 """
 
 import zlib
@@ -15,9 +15,8 @@ from torch import Generator, Tensor, nn
 from jepaflow.configs.schema import Config
 from jepaflow.models.augmentations import draw_speeds, kept_sensors, sensor_view
 from jepaflow.models.batch import Batch, SampleSource
-from jepaflow.models.channel_groups import with_channels
 from jepaflow.models.embedder import Embedder
-from jepaflow.models.encoders.sensors import Sensors, is_present
+from jepaflow.models.encoders.sensors import OneGroup, Sensors, is_present, spec_of
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.objectives.lejepa import build_projector, lejepa_outcome
@@ -30,11 +29,10 @@ class SensorLeJepa(Objective):
     def __init__(self, config: Config, spec: InputSpec) -> None:
         super().__init__()
         self.config, self.spec = config, spec
-        # Each group normalises its own channels.
-        untouched = with_channels(spec, spec.channels)
-        self.backbone = Embedder(untouched, Sensors(config.model, spec), config.model.pooling)
+        self.backbone = Embedder(spec, Sensors(config.model, spec), config.model.pooling)
         self.projectors = nn.ModuleList(build_projector(group.features, config.model) for group in self.sensors.groups)
         self.joint_projector = build_projector(config.model.width, config.model)
+        self.spectrum_projector = build_projector(config.model.width, config.model)
 
     @property
     def sensors(self) -> Sensors:
@@ -58,11 +56,17 @@ class SensorLeJepa(Objective):
                 shares[:, rows, index] = sensors.to_joint[index](pooled).unflatten(0, (2, -1)).float()
                 projections = self.projectors[index](pooled).unflatten(0, (2, -1))
                 own_losses.append(lejepa_outcome(projections, pooled, model, generator).loss * len(rows))
-        joint = sensors.fuse(shares, kept_sensors(present.expand(2, -1, -1), self.config.views, generator).float())
-        projections = self.joint_projector(joint.flatten(0, 1)).unflatten(0, (2, -1))
-        outcome = lejepa_outcome(projections, torch.cat([*features, joint[0].float()], 1), model, generator)
-        own = sum(own_losses, views.new_zeros(())) / present.sum().clamp(min=1)
-        return replace(outcome, loss=(outcome.loss + own) / 2, terms={**outcome.terms, "own": own})
+        kept = kept_sensors(present.expand(2, -1, -1), self.config.views, generator).float()
+        joint = sensors.fuse(shares, kept)
+        group_of = [index for index, places in enumerate(sensors.places.values()) for _ in places]
+        spectrum = shared(sensors.spectrum, (views * kept[..., group_of, None]).flatten(0, 1))
+        embedded = torch.cat([*features, joint[0].float(), spectrum[: len(batch)].float()], 1)
+        outcome, of_spectrum = (
+            lejepa_outcome(projector(each).unflatten(0, (2, -1)), embedded, model, generator)
+            for projector, each in ((self.joint_projector, joint.flatten(0, 1)), (self.spectrum_projector, spectrum))
+        )
+        terms = {"own": sum(own_losses, views.new_zeros(())) / present.sum().clamp(min=1), "spectrum": of_spectrum.loss}
+        return replace(outcome, loss=sum(terms.values(), outcome.loss) / 3, terms={**outcome.terms, **terms})
 
     def training_batches(self, samples: SampleSource) -> Callable[[np.ndarray], Batch]:
         """Each has a `partner` beside `x`: a window of the same record, up to `views.nearby` seconds away."""
@@ -85,9 +89,15 @@ class SensorLeJepa(Objective):
             [sensor_view(batch.x, torch.ones(()), config, self.spec, generator) for _ in range(config.count)]
         )
 
+    def embedder(self) -> Embedder:
+        return self.backbone
+
     def embedders(self) -> dict[str, Embedder]:
-        alone = dict(zip(self.sensors.places, self.sensors.groups, strict=True))
-        return {"all": self.backbone} | (alone if len(alone) > 1 else {})
+        groups, pooling = self.sensors.places, self.config.model.pooling
+        return {"all": self.backbone} | {
+            name: Embedder(spec_of(self.spec, places), OneGroup(self.sensors, index), pooling)
+            for index, (name, places) in enumerate(groups.items() if len(groups) > 1 else ())
+        }
 
 
 def nearby_rows(starts: np.ndarray, groups: np.ndarray, seconds: float) -> tuple[np.ndarray, np.ndarray]:

@@ -49,6 +49,9 @@ class Supervised(Objective):
     def embedders(self) -> dict[str, Embedder]:
         return self.pretrained.embedders()
 
+    def embedder(self) -> Embedder:
+        return self.pretrained.embedder()
+
     def roles(self) -> dict[str, Role]:
         tuned = set(map(id, self.embedder().state_dict(keep_vars=True).values()))
         before = {f"{PRETRAINED}.{name}": role for name, role in self.pretrained.roles().items()}
@@ -97,6 +100,7 @@ class Supervised(Objective):
         x = batch.x
         if self.training:  # half of the batch stays as it is, since that is what will be served
             images = pretrained.input_kind == "image"  # whole ones, whatever pieces the pretraining took
-            views = image_views(x, self._views, generator) if images else pretrained.views(batch, generator)
-            x = torch.cat([views[0, : len(x) // 2], x[len(x) // 2 :]])
+            half = batch.take(list(range(len(x) // 2)))
+            views = image_views(half.x, self._views, generator) if images else pretrained.views(half, generator)
+            x = torch.cat([views[0], x[len(half) :]])
         return shared(lambda rows: self.embedder()(rows)[0], x)

@@ -5,6 +5,7 @@ The stage has a run folder of its own inside the run's, so the one round loop jo
 
 import math
 import time
+from collections.abc import Mapping
 
 import torch
 
@@ -72,6 +73,14 @@ def open_stage(folder: RunFolder, executor: Executor) -> RunFolder | Finetuning:
         return _not_kept(f"{error}.")
     if not active or run.config.federation.drawn(len(active)) < run.config.federation.fewest_updates:
         return _not_kept("too few sites have enough labels on both sides of the split.")
+    return write_stage(folder, run, model, heads, active)
+
+
+def write_stage(
+    folder: RunFolder, run: Run, model: Candidate, heads: Mapping[str, Validated], active: tuple[int, ...]
+) -> RunFolder:
+    """The stage starts from `model` and its fitted `heads`, at the `active` sites."""
+    last, stage = read_journal(folder)[-1], finetuning_folder(folder)
     labels = tuple(
         LabelSpec(
             target=name, classes=len(each.target.classes), unit=1 if each.target.classes else each.scores.mean or 1

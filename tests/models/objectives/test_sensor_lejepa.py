@@ -9,6 +9,7 @@ from jepaflow.configs.model import ViewsConfig
 from jepaflow.configs.support.errors import InputError
 from jepaflow.models.augmentations import kept_sensors, sensor_view
 from jepaflow.models.batch import Batch
+from jepaflow.models.encoders.spectrum import HERTZ, SpectrumNet
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.objectives.sensor_lejepa import nearby_rows
@@ -39,11 +40,23 @@ def test_a_groups_features_are_its_own_and_zero_where_it_is_absent(objective):
     embedders, x = objective.eval().embedders(), windows()
     assert list(embedders) == ["all", "ppg", "acc", "abp"]
     x[:, 2:4] = 0
-    ppg, acc, abp, joint = embedders["all"](x)[0].split(
-        [*(embedders[name].features for name in list(embedders)[1:]), 16], 1
-    )
-    torch.testing.assert_close((ppg, abp), (embedders["ppg"](x[:, :2])[0], embedders["abp"](x[:, 4:])[0]))
+    own = embedders["ppg"].features - 16
+    ppg, acc, abp, joint, _ = embedders["all"](x)[0].split([own, own, own, 16, 16], 1)
+    alone = embedders["ppg"](x[:, :2])[0], embedders["abp"](x[:, 4:])[0]
+    torch.testing.assert_close((ppg, abp), (alone[0][:, :own], alone[1][:, :own]))
     assert not acc.any() and joint.any()
+    x[:, :2] = 0
+    torch.testing.assert_close(embedders["all"](x)[0][:, -16:], alone[1][:, own:])
+
+
+@pytest.mark.parametrize(("rate", "seconds"), [(50, 8), (125, 8), (250, 30), (20, 2)])
+def test_the_spectrum_has_a_waves_amplitude_at_its_frequency(rate, seconds):
+    spec = SPEC.model_copy(update={"rate": rate, "size": (rate * seconds,)})
+    x = torch.zeros(1, *spec.shape)
+    x[0, :2] = 0.7 * torch.sin(2 * torch.pi * 1.5 * torch.arange(rate * seconds) / rate)
+    ppg, *absent = SpectrumNet(load_config("signals").model, spec).amplitudes(x)[0, :3]
+    assert HERTZ[ppg.argmax()] == 1.5 and ppg.max() == pytest.approx(0.7, rel=0.02)
+    assert not torch.stack(absent).any()
 
 
 def test_a_site_without_a_group_leaves_its_weights_and_statistics_alone(objective):
