@@ -2,7 +2,7 @@
 
     python benchmarks/label_free_error_rates.py ../shared/data/eurosat/images
 
-The encoders are trained once (about 7 CPU-minutes), and kept in the workspace's `benchmarks` folder.
+The encoders are trained once (about 10 CPU-minutes), and kept in the workspace's `benchmarks` folder.
 """
 
 import functools
@@ -18,6 +18,7 @@ import torch
 from harness import train_in_process
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from signals import EXAMPLES
 from sklearn.linear_model import RidgeClassifier
 from sklearn.preprocessing import scale
 
@@ -75,6 +76,16 @@ EUROSAT: Family = {
     "400": steps(400),
 }
 
+WRIST: Family = {
+    "untrained": None,
+    "30": steps(30, 1),
+    "200": steps(200, 2),
+    "200-seed": [*steps(200, 2), "seed=1"],
+    "200-still": [*steps(200, 2), "views={nearby: 0, motion: 0, stretch: 0}"],
+    "500": steps(500),
+}
+HEART_RATE_BANDS = 5
+
 
 def folder() -> Path:
     return Workspace.current().path / "benchmarks" / "label_free"
@@ -104,16 +115,22 @@ def few_shot_accuracy(embeddings: np.ndarray, labels: np.ndarray) -> float:
 
 def resampled(embedder: Embedder, pool: Pool, data: PreparedData) -> Callable[[int], Agreement]:
     """The agreement that a site would report on each numbered draw of a hold-out from the pool."""
-    versions = embed_versions(embedder, pool, data.spec.rate)
+    versions, groups = embed_versions(embedder, pool, data.spec.rate), groups_of(pool)
 
     @functools.cache
     def on_draw(number: int) -> Agreement:
-        rows = np.random.default_rng(number).permutation(len(pool))[: drawn_from(pool)]
-        agreement = Agreement.merged([agreement_sums(versions[:, rows], rows, data.sites[0])])
+        draw = np.random.default_rng(number)
+        half = np.array_split(draw.permutation(np.unique(groups)), 2)[1]
+        rows = draw.permutation(np.flatnonzero(np.isin(groups, half)))[:MAX_DRAWN]
+        agreement = Agreement.merged([agreement_sums(versions[:, rows], groups[rows], data.sites[0])])
         assert agreement
         return agreement
 
     return on_draw
+
+
+def groups_of(pool: Pool) -> np.ndarray:
+    return pool.column(lambda samples: samples.groups)
 
 
 def drawn_from(pool: Pool) -> int:
@@ -128,13 +145,16 @@ def held_out(config: Config) -> tuple[PreparedData, Pool]:
 def coverage(ours: Callable[[int], Agreement], theirs: Callable[[int], Agreement], pool: Pool) -> float:
     """Of the mean gain over all draws. Draws from one pool overlap, so their errors are scaled up to fresh ones'."""
     gains = [ours(number).overall_gain(theirs(number)) for number in range(COMPARISONS)]
-    truth, overlap = np.mean([gain.gain for gain in gains]), math.sqrt(1 - drawn_from(pool) / len(pool))
+    truth = np.mean([gain.gain for gain in gains])
+    overlap = math.sqrt(1 - gains[0].groups / len(np.unique(groups_of(pool))))
     return float(np.mean([abs(gain.gain - truth) / overlap <= gain.interval[1] - gain.gain for gain in gains]))
 
 
 def study(title: str, base: Config, family: Family) -> None:
     data, pool = held_out(base)
     labels = pool.column(lambda samples: samples.labels(data.targets[0].name))
+    if not data.targets[0].classes:
+        labels = np.digitize(labels, np.nanquantile(labels, np.linspace(0, 1, HEART_RATE_BANDS + 1)[1:-1]))
     encoders = {name: encoder(f"{title}_{name}", base, changes, data) for name, changes in family.items()}
     truth = {name: few_shot_accuracy(pool.embed(each), labels) for name, each in encoders.items()}
     measured = {name: resampled(each, pool, data) for name, each in encoders.items()}
@@ -173,4 +193,5 @@ if __name__ == "__main__":
     study("digits", load_config("digits"), DIGITS)
     study("fashion", load_config("fashion-mnist"), FASHION)
     study("eurosat", load_config("images", [f"data.source={sys.argv[1]}", "data.holdout=0.25"]), EUROSAT)
+    study("wrist", load_config(EXAMPLES / "wrist-ppg.yaml", ["data.holdout=0.5"]), WRIST)
     noise()

@@ -18,7 +18,7 @@ from jepaflow.configs.training import FinetuneConfig, Injection, TrainConfig, Wo
 
 class TrackingConfig(Section):
     experiment: str | None = Field(None, min_length=1, description="The MLflow experiment; by default `name`.")
-    run_name: str | None = Field(None, description="The MLflow run's name; MLflow picks one if not set.")
+    run_name: str | None = Field(None, description="The MLflow run's name; by default `name`, the id and the verdict.")
     tags: dict[str, str | int | float | bool] = Field({}, description="Further MLflow tags.")
     artifacts: str | None = Field(
         None, description="Where a new experiment keeps models and reports, such as `s3://bucket/prefix`."

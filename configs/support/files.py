@@ -4,9 +4,10 @@ import fcntl
 import json
 import math
 import os
+import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -45,6 +46,15 @@ def is_locked(path: Path, *, by_readers: bool = False) -> bool:
             return False
     except BlockingIOError:
         return True
+
+
+def is_damaged(database: Path) -> bool:
+    """Of an SQLite file. This reads all of it."""
+    try:
+        with closing(sqlite3.connect(database)) as connection:
+            return connection.execute("pragma quick_check(1)").fetchone() != ("ok",)
+    except sqlite3.DatabaseError as error:
+        return error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
 
 
 def strict_json(value: Any) -> str:

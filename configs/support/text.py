@@ -33,3 +33,9 @@ def listed(items: Iterable[object], most: int = 5) -> str:
 def printable(text: str) -> str:
     """Control characters in a user's names are spelled out, so that they cannot steer a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def markdown_text(text: str) -> str:
+    """One line in which nothing is a link, a tag, a cell's end or a style, in MLflow's Markdown or Prefect's."""
+    marks = r"[\\`*\[\]<>|&~#@]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|^[-+=]"
+    return re.sub(marks, lambda found: f"&#{ord(found[0])};", printable(" ".join(text.split())))

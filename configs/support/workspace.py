@@ -119,13 +119,27 @@ class Workspace:
             raise InputError(f"{path}: a workspace's path cannot hold {escape[0]!r}. Set JEPAFLOW_WORKSPACE elsewhere.")
         return cls(path)
 
+    def place(self, name: str) -> Path:
+        """Where to write `name`. The first use creates the workspace, for its owner alone."""
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        return self.path / name
+
+    def cached(self, stored: str) -> Path:
+        """A file of the cache, by a path that may be from before the workspace was moved or copied."""
+        here = self.path / "cache" / stored.rpartition("/cache/")[2]
+        return here if here.is_file() else Path(stored)
+
+    @property
+    def secret(self) -> Path:
+        return self.path / "secret"
+
     @property
     def cache(self) -> Path:
-        return self.path / "cache"
+        return self.place("cache")
 
     @property
     def frozen(self) -> Path:
-        return self.path / "frozen"
+        return self.place("frozen")
 
     @property
     def features(self) -> Path:
@@ -133,7 +147,7 @@ class Workspace:
 
     @property
     def prefect(self) -> Path:
-        return self.path / "prefect"
+        return self.place("prefect")
 
     @property
     def mlflow_database(self) -> Path:
@@ -144,7 +158,7 @@ class Workspace:
         return self.path / "artifacts"
 
     def lock(self, name: str) -> Path:
-        return self.path / "locks" / name
+        return self.place("locks") / name
 
     def run_folder(self, run_id: str) -> RunFolder:
         return RunFolder(self.path / "runs" / run_id)

@@ -1,9 +1,11 @@
 """How a run of the main flow is named, how it ends, and who hears of it."""
 
 import contextlib
+import logging
 import sys
 from typing import Any
 
+from prefect import get_run_logger
 from prefect.client.schemas.objects import FlowRun
 from prefect.runtime import flow_run as running
 from prefect.states import Completed, Failed, State
@@ -17,7 +19,7 @@ from jepaflow.configs.support.text import printable
 from jepaflow.flows.runtime.launch import requested_config
 from jepaflow.flows.runtime.prefect_ui import mlflow_link, show_summary
 from jepaflow.tasks.cleanup.webhook import Notice, notify
-from jepaflow.tasks.report.wording import finding_title, probe_columns, probe_row
+from jepaflow.tasks.report.wording import HEAD_COLUMNS, finding_title, head_rows
 from jepaflow.tasks.run.summary import Summary
 
 
@@ -29,6 +31,8 @@ def run_name() -> str:
 def ending(summary: Summary) -> State:
     """A state named after the run's status, whose result is the summary."""
     kind = Completed if summary.passed or summary.status == "skipped" else Failed
+    # The UI opens a run on its log, and the default level leaves out what is below a warning.
+    get_run_logger().log(logging.INFO if kind is Completed else logging.ERROR, "%s", _text(summary))
     return kind(name=summary.status.capitalize(), message=summary.reason, data=summary)
 
 
@@ -47,10 +51,8 @@ def announce(flow: object, flow_run: FlowRun, state: State) -> None:
     if flow_run.deployment_id:  # a command prints its own verdict
         print(printable(f"{notice.name}: {notice.status}. {notice.reason}"), file=sys.stderr)
     try:
-        rows = map(probe_row, summary.probes if summary else ())
-        show_summary(
-            _text(notice, summary), probe_columns(summary.baselines if summary else ()), rows, link, flow_run.id
-        )
+        rows = head_rows(summary.heads, summary.baselines) if summary else []
+        show_summary(_text(summary) if summary else f"Failed: {notice.reason}", HEAD_COLUMNS, rows, link, flow_run.id)
     finally:
         if config:
             notify(config.notify, notice)
@@ -71,14 +73,13 @@ def _summary(state: State) -> Summary | None:
     return result if isinstance(result, Summary) else None
 
 
-def _text(notice: Notice, summary: Summary | None) -> str:
-    alarms = [finding for finding in summary.faults if finding["severity"] != "info"] if summary else []
-    start = summary.started_from if summary else None
-    places = {"Model": notice.model_uri, "Started from": start, "Report": notice.report, "Run": notice.run_id}
+def _text(summary: Summary) -> str:
+    alarms = [finding for finding in summary.faults if finding["severity"] != "info"]
+    places = {"Model": summary.model_uri, "Started from": summary.started_from, "Report": summary.report}
     return "\n".join(
         [
-            f"{notice.status.capitalize()}: {notice.reason}",
+            f"{summary.status.capitalize()}: {summary.reason}",
             *(f"{finding_title(finding)}: {finding['evidence']} {finding['fix']['text']}" for finding in alarms),
-            *(f"{name}: {place}" for name, place in places.items() if place),
+            *(f"{name}: {place}" for name, place in (places | {"Run": summary.run_id}).items() if place),
         ]
     )

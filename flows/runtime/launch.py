@@ -15,14 +15,14 @@ from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.flows.runtime.session import outcome, prefect_session
 from jepaflow.tasks.cleanup.webhook import webhook_url
 from jepaflow.tasks.run.summary import Summary
+from jepaflow.tasks.tracking.client import check_registry, mlflow_client
 
 _began: contextvars.ContextVar[float | None] = contextvars.ContextVar("began", default=None)
 
 
 def start(config: Config, if_changed: bool = False) -> Summary:
     """A rejected or aborted run returns its summary; a failed one raises, with `run_folder` on the exception."""
-    check_sources(config)
-    webhook_url(config.notify)
+    check_startable(config)
     return _launch(config, None, if_changed)
 
 
@@ -36,6 +36,7 @@ def start_fit(model: str, paths: list[tuple[str, Any]], overrides: Overrides) ->
 
         resolved.append(requested_fit(model, paths, overrides))
 
+    check_registry()
     print("Starting Prefect and MLflow…", file=sys.stderr)
     with contextlib.ExitStack() as stack:
         stack.callback(_began.reset, _began.set(time.time()))
@@ -75,7 +76,9 @@ def start_time() -> float:
     return _began.get() or time.time()
 
 
-def check_sources(config: Config) -> None:
+def check_startable(config: Config) -> None:
+    check_registry()
+    webhook_url(config.notify)
     if config.data.source is None and isinstance(config.federation.sites, int):
         raise InputError("data.source: is not set. Give the data with --data PATH.")
 
@@ -83,7 +86,7 @@ def check_sources(config: Config) -> None:
 def _launch(config: Config, resumed: RunFolder | None, if_changed: bool) -> Summary:
     def load_libraries() -> None:
         importlib.import_module("jepaflow.flows.pretrain")
-        importlib.import_module("jepaflow.tasks.tracking.client").mlflow_client()
+        mlflow_client()
         if resumed:
             _warn_of_other_hardware(resumed)
 

@@ -1,21 +1,28 @@
 """What a flow shows of itself in Prefect's UI."""
 
-import re
 from collections.abc import Iterable, Sequence
 from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.runtime import flow_run
+from prefect.utilities.urls import url_for
 
-from jepaflow.configs.support.text import printable
+from jepaflow.configs.support.text import markdown_text
 from jepaflow.flows.runtime.servers.mlflow_server import mlflow_address
-from jepaflow.tasks.tracking.client import mlflow_client
+from jepaflow.tasks.tracking.client import FLOW_RUN_URL, TRAINING_QUERY, mlflow_client
 
 
 def mlflow_link(run_id: str) -> str:
     experiment = mlflow_client().get_run(run_id).info.experiment_id
-    return f"{mlflow_address()}/#/experiments/{experiment}/runs/{run_id}"
+    return f"{mlflow_address()}/#/experiments/{experiment}/runs/{run_id}?{TRAINING_QUERY}"
+
+
+def name_flow_run(name: str) -> dict[str, str]:
+    """Renames the running flow's run, and returns the MLflow tags that lead to it."""
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_name(UUID(flow_run.id), name)
+    return {"prefect.flow_run_id": flow_run.id, FLOW_RUN_URL: url_for("flow-run", flow_run.id) or ""}
 
 
 def show_summary(
@@ -32,7 +39,7 @@ def show_summary(
 
 
 def markdown(text: str, columns: Sequence[str], rows: Iterable[Sequence[object]], link: str | None) -> str:
-    parts = [_literal(line) for line in text.splitlines()]
+    parts = [markdown_text(line) for line in text.splitlines()]
     if body := [_row(row) for row in rows]:
         parts.append("\n".join([_row(columns), "|---" * len(columns) + "|", *body]))
     if link:
@@ -41,9 +48,4 @@ def markdown(text: str, columns: Sequence[str], rows: Iterable[Sequence[object]]
 
 
 def _row(cells: Sequence[object]) -> str:
-    return f"| {' | '.join(_literal(str(cell)) for cell in cells)} |"
-
-
-def _literal(text: str) -> str:
-    """With a backslash before whatever Markdown could read as a link, a tag, a cell's end or a style."""
-    return re.sub(r"[\\`*_\[\]<>|&~#@]|:(?=/)|^[-+=]", r"\\\g<0>", printable(" ".join(text.split())))
+    return f"| {' | '.join(markdown_text(str(cell)) for cell in cells)} |"

@@ -11,7 +11,7 @@ import torch
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.flows.runtime.executors.registry import executor_for
-from jepaflow.flows.runtime.launch import check_sources
+from jepaflow.flows.runtime.launch import check_startable
 from jepaflow.flows.runtime.progress import describe_plan, duration
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.adapt import Adapt
@@ -42,7 +42,7 @@ TIMED_SAMPLES = 32
 
 def preview(config: Config) -> dict[str, Any]:
     """Fills the data cache, which the run then reuses, and times a few steps. No run is recorded."""
-    check_sources(config)
+    check_startable(config)
     init = resolve_init(config)
     run, _ = plan_from(init, _prepared(init.config, init.spec))
     data = run.data

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from jepaflow.configs.support.credentials import without_credentials
 from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.loopback import LOOPBACK
 from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
 from jepaflow.flows.runtime.importing import uncollected
-from jepaflow.flows.runtime.servers.prefect_server import LOOPBACK, prefect_server
+from jepaflow.flows.runtime.servers.prefect_server import prefect_server
 
 if TYPE_CHECKING:
     from prefect.states import State

@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
-from prefect.runtime import flow_run
 from prefect.states import State
 from prefect.utilities.annotations import quote
-from prefect.utilities.urls import url_for
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.credentials import without_credentials
@@ -21,6 +19,7 @@ from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.flows.runtime.endings import ending
 from jepaflow.flows.runtime.executors.registry import executor_for
 from jepaflow.flows.runtime.launch import start_time, verdict_of
+from jepaflow.flows.runtime.prefect_ui import name_flow_run
 from jepaflow.tasks.cleanup.skipping import NothingToDo, record_skip, single_instance
 from jepaflow.tasks.data.files.arrivals import StillArriving
 from jepaflow.tasks.federation.findings import SiteTraces
@@ -29,7 +28,7 @@ from jepaflow.tasks.report.results import Results
 from jepaflow.tasks.report.task import report
 from jepaflow.tasks.run.description import Run, load_run
 from jepaflow.tasks.run.executor import Executor
-from jepaflow.tasks.run.summary import Summary
+from jepaflow.tasks.run.summary import Summary, run_title
 from jepaflow.tasks.tracking.mirror import Mirror
 
 
@@ -85,7 +84,7 @@ def _live(folder: RunFolder, executor: Executor, began: float) -> Iterator[LiveR
     with _sole_owner(folder):
         run = load_run(folder)
         executor.limit(run.workers)
-        links = {"prefect.flow_run_id": flow_run.id, "prefect.flow_run_url": url_for("flow-run", flow_run.id) or ""}
+        links = name_flow_run(run_title(run.config.name, folder.id))
         traces = SiteTraces(folder, [site.name for site in run.data.sites])
         live = LiveRun(folder, run, executor, Mirror(folder, links), traces)
         folder.summary.unlink(missing_ok=True)

@@ -32,8 +32,8 @@ def evaluate(model: str, /, *, data: Repeated, set: Repeated = ()) -> Result:
     from jepaflow.tasks.registry.assessment import assess
     from jepaflow.tasks.registry.published import load_published
     from jepaflow.tasks.registry.versions import load_model
-    from jepaflow.tasks.report.wording import HEAD_COLUMNS, figure, head_rows, probe_columns, probe_row, recall_lines
-    from jepaflow.tasks.run.summary import METRIC_NAMES
+    from jepaflow.tasks.report.wording import HEAD_COLUMNS, head_rows, probe_columns, probe_row, recall_lines
+    from jepaflow.tasks.run.summary import METRIC_NAMES, figure
 
     size = dict(overrides).get("data.image_size", "auto")
     stored = load_published(model, size) if model.startswith(HUGGING_FACE) else load_model(model)

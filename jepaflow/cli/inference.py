@@ -168,7 +168,7 @@ def predict(
     from jepaflow.models.encoders.hub import HUGGING_FACE
     from jepaflow.tasks.registry.card import published_has_no_head
     from jepaflow.tasks.registry.versions import load_model
-    from jepaflow.tasks.report.wording import figure
+    from jepaflow.tasks.run.summary import figure
 
     if model.startswith(HUGGING_FACE):  # before it is downloaded
         raise published_has_no_head(model)

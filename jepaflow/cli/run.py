@@ -23,7 +23,7 @@ from jepaflow.tasks.report.wording import (
     recall_lines,
     site_rows,
 )
-from jepaflow.tasks.run.summary import Summary
+from jepaflow.tasks.run.summary import Summary, run_title
 
 EXIT_CODES = {"rejected": FAILED_CHECKS, "aborted": FAILED_CHECKS, "failed": FAILED}
 
@@ -126,7 +126,8 @@ def verdict(summary: Summary) -> Group:
     if len(alarms) > MAX_FINDINGS:
         parts.append(Text(f"The report has {len(alarms) - MAX_FINDINGS} more findings."))
     if summary.heads:
-        parts.append(table(HEAD_COLUMNS, head_rows(summary.heads, summary.baselines)))
+        ours = "this model, as predict delivers it" if summary.passed else "this model"
+        parts.append(table(HEAD_COLUMNS, head_rows(summary.heads, summary.baselines, ours)))
         parts += [Text(printable(line)) for line in recall_lines(summary.heads, MAX_RECALLS)]
     if summary.probes:
         parts.append(table(probe_columns(summary.baselines), map(probe_row, summary.probes)))
@@ -138,6 +139,6 @@ def verdict(summary: Summary) -> Group:
         parts.append(table(SITE_COLUMNS, site_rows(summary.sites, intervals=False)[:MAX_SITES]))
     if summary.distillation:
         parts.append(table(DISTILLATION_COLUMNS, distillation_rows(summary.distillation, summary.heads)))
-    places = {"Model": summary.model_uri, "Report": summary.report, "Run": summary.run_id}
+    places = {"Model": summary.model_uri, "Report": summary.report, "Run": run_title(summary.name, summary.run_id)}
     parts += [Text(f"{name:7}{printable(place)}") for name, place in places.items() if place]
     return Group(*parts)

@@ -22,7 +22,7 @@ def runs(*, limit: int = 20) -> Result:
     from jepaflow.cli.run import table
     from jepaflow.configs.support.workspace import Workspace
     from jepaflow.tasks.cleanup.skipping import last_skips
-    from jepaflow.tasks.report.wording import figure
+    from jepaflow.tasks.run.summary import figure
 
     workspace = Workspace.current()
     folders = sorted([*workspace.runs(), *last_skips(workspace)], key=_started, reverse=True)

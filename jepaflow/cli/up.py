@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from jepaflow.flows.runtime.servers.deployments import Deployment
 
 
-def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None = None) -> Result:
+def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None = None, share: bool = False) -> Result:
     """Serve the MLflow and Prefect UIs on this machine only, and run the configs on their schedules, until Ctrl-C.
 
     Parameters
@@ -24,9 +24,12 @@ def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None =
         By default the workspace's last, or 5000, or any free port.
     prefect_port
         By default the workspace's last, or any free port. A server that is already running keeps its own.
+    share
+        Let other users of this machine in too, with a secret that is printed. They can then run code as you.
     """
     from jepaflow.configs.support.files import locked
     from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
+    from jepaflow.flows.runtime.servers import access
     from jepaflow.flows.runtime.servers.deployments import plan_deployments
     from jepaflow.flows.runtime.servers.mlflow_server import mlflow_address, mlflow_server
     from jepaflow.flows.runtime.servers.prefect_server import prefect_server
@@ -43,6 +46,15 @@ def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None =
                 "Stop that `jepaflow up`, and give one all the files."
             ) from None
         print("Starting MLflow and Prefect…", file=sys.stderr)
+        if share:
+            print(f"Other users get in with the password {access.share(workspace)}", file=sys.stderr)
+        else:
+            workspace.secret.unlink(missing_ok=True)
+        if workspace.path.stat().st_mode & 0o011 and not share:
+            print(
+                f"Other users may be able to read the workspace. To stop that: chmod 700 {workspace.path}",
+                file=sys.stderr,
+            )
         named = os.environ.get("PREFECT_API_URL")
         prefect = None if named else stack.enter_context(prefect_server(workspace, prefect_port))
         mlflow = stack.enter_context(mlflow_server(workspace, mlflow_port))

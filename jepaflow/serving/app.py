@@ -2,10 +2,8 @@
 
 import secrets
 import threading
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import jinja2
 from fastapi import Depends, FastAPI, File, Request, UploadFile
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
@@ -13,13 +11,12 @@ from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 import jepaflow
+from jepaflow.configs.support.pages import templates_beside
 from jepaflow.serving.following import Follower
 from jepaflow.serving.guard import MAX_REQUEST_BYTES, Guard
 from jepaflow.serving.uploads import MAX_SAMPLES, predictions_for
 
-PAGES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-)
+PAGES = templates_beside(__file__)
 POLICY = (
     "default-src 'none'; img-src blob: data:; style-src 'unsafe-inline'; script-src 'nonce-{}'; connect-src 'self'; "
     "frame-ancestors 'none'"

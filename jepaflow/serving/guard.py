@@ -1,29 +1,21 @@
 """What is refused before a request's body is read: a stranger, and a body past the limit."""
 
 import hmac
-import ipaddress
-import re
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from jepaflow.configs.support.loopback import why_foreign
+
 # A few hundred photographs, or a day of one recording.
 MAX_REQUEST_BYTES = 100 << 20
 TOO_LARGE = f"The request is over {MAX_REQUEST_BYTES >> 20} MiB. Send fewer files at a time, or use jepaflow predict."
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 class Guard:
-    """With a `token`, a POST must bear it. Without, a request must be addressed to loopback, and come from no other
-    site's page: a browser would otherwise send it on that page's behalf (DNS rebinding, cross-site requests)."""
+    """With a `token`, a POST must bear it. Without, a request must be for loopback, and from no other site's page."""
 
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app, self._token = app, token
@@ -42,12 +34,9 @@ class Guard:
         await (self._refusal(scope["method"], Headers(scope=scope)) or self._app)(scope, limited, send)
 
     def _refusal(self, method: str, headers: Headers) -> JSONResponse | None:
-        host = headers.get("host", "")
         if self._token is None:
-            if not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
-                return _error(403, "This server answers only to localhost. For another name, start it with a token.")
-            if headers.get("origin", f"http://{host}") != f"http://{host}":
-                return _error(403, "This server does not answer the pages of other sites.")
+            if why := why_foreign(headers):
+                return _error(403, f"{why} For other callers, start it with a token.")
         elif method != "GET":
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(), self._token.encode()):

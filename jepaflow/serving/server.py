@@ -8,7 +8,7 @@ import socket
 import uvicorn
 
 from jepaflow.configs.support.errors import InputError
-from jepaflow.serving.guard import is_loopback
+from jepaflow.configs.support.loopback import is_loopback
 
 TOKEN = "JEPAFLOW_SERVE_TOKEN"
 MIN_TOKEN_LENGTH = 16  # nothing limits guesses

@@ -114,4 +114,4 @@ def _licence(name: str) -> str | None:
 
 def _cache() -> Path | None:
     chosen = os.environ.get("HF_HOME") or os.environ.get("HF_HUB_CACHE")
-    return None if chosen else Workspace.current().path / "hugging_face"
+    return None if chosen else Workspace.current().place("hugging_face")

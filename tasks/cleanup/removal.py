@@ -146,7 +146,7 @@ def _data_of(folders: Iterable[RunFolder]) -> set[Path]:
 
 def _paths(tree: Any) -> Iterator[Path]:
     if isinstance(tree, dict) and isinstance(tree.get("path"), str):
-        yield Path(tree["path"])
+        yield Workspace.current().cached(tree["path"])
     elif isinstance(tree, dict | list):
         for branch in tree.values() if isinstance(tree, dict) else tree:
             yield from _paths(branch)

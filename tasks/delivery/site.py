@@ -4,10 +4,10 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jinja2
 import torch
 
 from jepaflow.configs.support.files import write_atomically
+from jepaflow.configs.support.pages import templates_beside
 from jepaflow.tasks.delivery.choosing import Option, compared, interval_of, options, own_data, site_scores
 from jepaflow.tasks.evaluation.cross_validation import Validated
 from jepaflow.tasks.evaluation.head_scores import HeadScore
@@ -21,6 +21,7 @@ from jepaflow.tasks.registry.card import ModelCard, Prediction, StoredModel
 from jepaflow.tasks.report import wording
 from jepaflow.tasks.run.executor import InProcess
 from jepaflow.tasks.run.jobs import Heartbeat
+from jepaflow.tasks.run.summary import figure, metric_name
 from jepaflow.tasks.sharding.store import Store
 
 
@@ -38,7 +39,7 @@ def deliver_at_site(request: DeliveryRequest, heartbeat: Heartbeat) -> Delivered
         Path(request.out).mkdir(parents=True)
         _stored(request, found[uses]).write(Path(request.out))
         write_atomically(Path(request.out, "report.html"), _report(request, uses, results, findings))
-    scores = ", ".join(f"{name} {wording.figure(each.estimate.value, each.metric)}" for name, each in results.items())
+    scores = ", ".join(f"{name} {figure(each.estimate.value, each.metric)}" for name, each in results.items())
     chosen = f"This site uses the {uses} model" + (
         f": {scores}." if scores else ", as it has too few labels to compare."
     )
@@ -77,10 +78,7 @@ def _stored(request: DeliveryRequest, option: Option) -> StoredModel:
 def _report(
     request: DeliveryRequest, uses: SiteModel, results: Mapping[SiteModel, Validated], findings: Sequence[Finding]
 ) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters |= {"figure": wording.figure, "interval": interval_of}
+    environment = templates_beside(__file__, figure=figure, interval=interval_of, metric_name=metric_name)
     return environment.get_template("report.html.jinja").render(
         site=request.site.name,
         told=request.announcement,

@@ -20,6 +20,7 @@ from jepaflow.models.embedder import Embedder
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.data.prepared import SiteData
 from jepaflow.tasks.evaluation.cell_size import as_sent
+from jepaflow.tasks.evaluation.head import VARIANCE_FLOOR
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.scores import Gain, Scores, paired_gain
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
@@ -125,8 +126,14 @@ def neighbour_agreement(first: Tensor, second: Tensor, groups: np.ndarray) -> Sc
 
 
 def _neighbours(embeddings: Tensor, candidates: Tensor) -> Tensor:
-    """[N, N], with 1 for each row's nearest candidates by the cosine of centred embeddings."""
-    unit = functional.normalize(embeddings - embeddings.mean(0))
+    """[N, N], with 1 for each row's nearest candidates by the cosine of standardised embeddings.
+
+    A head standardises them too, so two encoders that differ only in their features' scales score alike.
+    """
+    variance = embeddings.var(0)
+    unit = functional.normalize(
+        (embeddings - embeddings.mean(0)) / (variance + VARIANCE_FLOOR * variance.mean()).sqrt()
+    )
     similarity = (unit @ unit.T).nan_to_num(0).masked_fill(~candidates, -math.inf)
     ranks = similarity.argsort(dim=1, descending=True, stable=True).argsort(1)
     return (ranks < candidates.sum(1, keepdim=True) / CANDIDATES_PER_NEIGHBOUR).double()

@@ -4,12 +4,11 @@ The hold-out rule alone does not tell: its share may grow, and a sample may be m
 """
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from jepaflow.configs.support.workspace import RunFolder
-from jepaflow.tasks.data.cache.selections import read_selection, write_selection
+from jepaflow.tasks.data.cache.selections import path_of, read_selection, write_selection
 from jepaflow.tasks.data.prepared import PreparedData, Selection, SiteData
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.run.description import Run
@@ -44,7 +43,7 @@ def without_seen(data: PreparedData, seen: np.ndarray | None) -> PreparedData:
         chosen = read_selection(selection)
         held_out = chosen.held_out & ~touched(chosen.column("id"), chosen.column("group"), seen)
         kept = chosen[held_out] if drop else replace(chosen, held_out=held_out)
-        return write_selection(kept, Path(selection.path).parent)
+        return write_selection(kept, path_of(selection).parent)
 
     def of_site(site: SiteData) -> SiteData:
         holdout, labelled = narrowed(site.holdout, drop=True), narrowed(site.labelled, drop=False)

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import jinja2
-
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.files import write_atomically
+from jepaflow.configs.support.pages import templates_beside
 from jepaflow.models.inputs import InputSpec
 from jepaflow.tasks.data.figures import sample_pictures
 from jepaflow.tasks.data.labels.suggested import NAME
@@ -43,9 +42,7 @@ def write_page(table: Path, source: Path, spec: InputSpec, classes: Sequence[str
             link = f"./{quote(os.fsencode(os.path.relpath(file, table.parent)))}" if file.is_file() else None
             yield row | {"png": base64.b64encode(png).decode(), "link": link}
 
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-    )
+    environment = templates_beside(__file__)
     shown = {name: list(figures(gallery)) for name, gallery in galleries.items()}
     values = {"generator": GENERATOR, "table": table.name, "classes": classes, "traces": spec.rate is not None}
     page = table.with_suffix(".html")

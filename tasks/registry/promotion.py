@@ -19,6 +19,7 @@ from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT
 from jepaflow.tasks.evaluation.stored_heads import fitted_on
 from jepaflow.tasks.registry.card import ModelCard, Prediction, StoredModel
 from jepaflow.tasks.registry.champion import champion_version, promotion_lock, set_champion
+from jepaflow.tasks.registry.description import describe_version
 from jepaflow.tasks.registry.drift import MAX_SAMPLES, unfamiliar_among
 from jepaflow.tasks.registry.export import CHECKED_SAMPLES, made_up_samples
 from jepaflow.tasks.registry.versions import add_version, find_version, load_model
@@ -50,12 +51,14 @@ def register(folder: RunFolder, run: Run, last: RoundRecord, executor: Executor,
     tags |= {SCORE_PREFIX + key: value for key, value in vars(record.score).items()} if record.score else {}
     for key, value in tags.items():
         mlflow_client().set_model_version_tag(name, str(version), key, str(value))
+    uri = f"models:/{name}/{version}"
+    mlflow_client().update_model_version(name, str(version), describe_version(uri, stored.card, probing.head_scores))
     if not run.config.registry.promote:
         result = ChampionComparison(won=False, reason="It passed the gate. registry.promote is off, so no alias moves.")
     else:
         ours = replace(_compared(stored, candidate, record), scores=probing.head_scores)
         result = _seek_alias(folder, run, version, ours, probing.beaten, executor)
-    return Registration(model_uri=f"models:/{name}/{version}", promoted=result.won, comparison=result)
+    return Registration(model_uri=uri, promoted=result.won, comparison=result)
 
 
 def _seek_alias(

@@ -14,7 +14,6 @@ from jepaflow.configs.paths import URI
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import suggestion
 from jepaflow.configs.support.retries import retry_on_outage
-from jepaflow.configs.support.text import counted
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.encoders.hub import HUGGING_FACE
 from jepaflow.tasks.registry.card import CARD, StoredModel
@@ -54,15 +53,10 @@ def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: P
     tags |= {"started_from": card.started_from} if card.started_from else {}
     if card.published:
         tags |= {f"published.{key}": value for key, value in card.published if value}
-    description = f"A {card.encoder} encoder ({card.pooling} pooling), trained with {card.objective}."
-    if card.config.verification.finetuned:
-        description += " Labels have trained the encoder too (fine-tuning)."
-    if card.predictions:
-        description += f" It predicts {counted(len(card.predictions), 'label')}."
 
     def create() -> Any:  # tried again after an outage, which may have taken only the answer
         found = _version_of_run(card.run_id)
-        return found or client.create_model_version(name, source, card.run_id, tags, description=description)
+        return found or client.create_model_version(name, source, card.run_id, tags)
 
     return int(retry_on_outage("MLflow", create).version)
 

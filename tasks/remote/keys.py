@@ -16,7 +16,7 @@ from jepaflow.tasks.run.key_derivation import derived_key
 
 
 def coordinator_key_path() -> Path:
-    return Workspace.current().path / "coordinator.key"
+    return Workspace.current().place("coordinator.key")
 
 
 def create_key(path: Path) -> Ed25519PrivateKey:

@@ -62,7 +62,7 @@ class _Open:
 
 class Server:
     def __init__(self, site: SiteSettings, key: Ed25519PrivateKey, workers: Executor) -> None:
-        self._site, self._key, self._home = site, key, Workspace.current().path / "sites" / site.name
+        self._site, self._key, self._home = site, key, Workspace.current().place("sites") / site.name
         self._site_folder, self._work = (
             SiteFolder(site.store, site.name, patience=0),
             SiteWork(site, key, self._home, workers, log),

@@ -4,24 +4,24 @@ import base64
 import io
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
-import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
 from jepaflow.configs.loading import config_yaml
 from jepaflow.configs.support.own_code import short_name
+from jepaflow.configs.support.pages import templates_beside
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.data.figures import data_figure
 from jepaflow.tasks.evaluation.spectral.figures import recoverability_figure, spectrum_figure
 from jepaflow.tasks.faults.figures import gradient_heat_map, onset_curves
 from jepaflow.tasks.report import wording
 from jepaflow.tasks.report.curves import curve_figures
+from jepaflow.tasks.report.overview import answers, next_steps
 from jepaflow.tasks.report.results import Results
 from jepaflow.tasks.run.description import Run, finetuning_folder
 from jepaflow.tasks.run.journal import RoundRecord, read_journal
-from jepaflow.tasks.run.summary import Summary
+from jepaflow.tasks.run.summary import Summary, figure, run_title
 
 STYLE = {
     "axes.spines.top": False,
@@ -34,10 +34,7 @@ STYLE = {
 def render_report(
     folder: RunFolder, run: Run, history: Sequence[RoundRecord], results: Results, summary: Summary
 ) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters |= {"png": _data_url, "figure": wording.figure, "short": short_name}
+    environment = templates_beside(__file__, png=_data_url, figure=figure, short=short_name)
     trained, untrained = results.trained, results.untrained
     names, stage = [site.name for site in run.data.sites], finetuning_folder(folder)
     recovered = trained.recoverability if trained else None
@@ -48,6 +45,9 @@ def render_report(
             run=run,
             rounds=history[1:],
             wording=wording,
+            title=run_title(summary.name, summary.run_id),
+            answers=list(answers(summary)),
+            next_steps=list(next_steps(summary, run.config, is_fit=run.is_fit)),
             config=config_yaml(run.config),
             neighbours=results.neighbours,
             trained=trained,

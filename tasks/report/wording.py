@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jepaflow.configs.support.text import listed
-from jepaflow.tasks.run.summary import METRIC_NAMES
+from jepaflow.tasks.run.summary import figure, metric_name
 
 HEAD_COLUMNS = ("label", "head on", "metric", "score", "95% interval", "scored on")
 PROBE_KINDS = {"few_label": "few labels", "linear": "linear", "knn": "kNN", "ridge": "ridge"}
@@ -14,18 +14,6 @@ DISTILLATION_COLUMNS = ("model", "head's score", "parameters", "images a second"
 SITE_MODELS = ("shared", "personal", "alone")
 SITE_COLUMNS = ("site", *SITE_MODELS, "uses", "labels")
 PROBE_COLUMNS = ("label", "probe", "trained", "95% interval", "untrained", "raw input", "scored on")
-
-
-def figure(value: float | None, metric: str = "") -> str:
-    if value is None:
-        return "n/a"
-    if metric.startswith(("accuracy", "balanced")):
-        return f"{100 * value:.1f}%"
-    return f"{value:.3f}" if metric.lower().startswith("auroc") else f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
-
-
-def metric_name(metric: str) -> str:
-    return METRIC_NAMES.get(metric, metric.replace("mae", "MAE"))
 
 
 def site_rows(sites: Sequence[Mapping[str, Any]], *, intervals: bool) -> list[list[str]]:
@@ -49,14 +37,16 @@ def site_rows(sites: Sequence[Mapping[str, Any]], *, intervals: bool) -> list[li
     ]
 
 
-def head_rows(heads: Sequence[Mapping[str, Any]], baselines: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+def head_rows(
+    heads: Sequence[Mapping[str, Any]], baselines: Sequence[Mapping[str, Any]], ours: str = "this model"
+) -> list[list[str]]:
     """Each head, and under the first its baselines. Where a model has several feature sets, each is named."""
     rows = []
     for head in heads:
         metric, others = head["metric"], head["alternatives"]
         chosen = head["features"] + (", self-trained" if head["self_trained"] else "")
         drawn = "" if head.get("random") is None else f", {head['random']:,} drawn at random"
-        entries = [{**head, "name": f"this model ({chosen})" if others else "this model"}]
+        entries = [{**head, "name": ours + f" ({chosen})" * bool(others)}]
         entries += [{"name": f"not chosen: {name}", "value": value, "interval": ()} for name, value in others.items()]
         for entry in [*entries, *(baselines if head is heads[0] else ())]:
             bounds = " to ".join(figure(bound, metric) for bound in entry["interval"])

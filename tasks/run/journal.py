@@ -122,7 +122,11 @@ def read_journal(folder: RunFolder) -> list[RoundRecord]:
         path = record_path(folder, number)
         if not path.exists():
             raise IntegrityError(f"round {number}: its record, {path}, is missing.")
-        record = _parse(path.read_bytes(), number)
+        try:
+            record = _parse(path.read_bytes(), number)
+        except IntegrityError as error:
+            again = "" if record_path(folder, number + 1).exists() else ", or delete it and resume the run"
+            raise IntegrityError(f"{error} Restore {path} from a backup{again}.") from None
         if record.previous != (records[-1].hash if records else start_hash(folder)):
             before = f"round {number - 1}" if records else "run.json"
             raise IntegrityError(f"round {number}: its record does not follow from {before}; one of them was altered.")

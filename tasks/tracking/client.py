@@ -15,6 +15,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.files import locked
 from jepaflow.configs.support.retries import patience, retry_on_outage
 from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
+from jepaflow.tasks.tracking.database import check_header, follow_move, naming_damage
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -25,6 +26,8 @@ SERVER = "MLflow or its artifact store"
 DATABASES = ("postgresql", "mysql", "mssql")
 # Without this tag, MLflow's UI opens an experiment on its pages for language models.
 TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}
+TRAINING_QUERY = "workflowType=machine_learning"
+FLOW_RUN_URL = "prefect.flow_run_url"
 
 
 def tracking_uri() -> str:
@@ -34,6 +37,16 @@ def tracking_uri() -> str:
 
 def workspace_uri() -> str:
     return f"sqlite:///{Workspace.current().mlflow_database}"
+
+
+def check_registry() -> None:
+    """Before a training, which would otherwise fail only at its end."""
+    name = "MLFLOW_REGISTRY_URI" if os.environ.get("MLFLOW_REGISTRY_URI") else "MLFLOW_TRACKING_URI"
+    if os.environ.get(name, "").startswith(("databricks", "uc:")):
+        raise InputError(
+            f"{name}: jepaflow cannot register models in Databricks or Unity Catalog. "
+            "Set it to an MLflow server or database, or unset it."
+        )
 
 
 def mlflow_client() -> "MlflowClient":
@@ -49,7 +62,12 @@ class _Retrying:
         found = getattr(self._client, name)
         if not callable(found):
             return found
-        return lambda *arguments, **options: retry_on_outage(SERVER, lambda: found(*arguments, **options))
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            with naming_damage(Workspace.current()):
+                return retry_on_outage(SERVER, lambda: found(*arguments, **options))
+
+        return call
 
 
 def _with_driver(uri: str) -> str:
@@ -75,8 +93,10 @@ def _client(uri: str) -> "MlflowClient":
     if uri.startswith(DATABASES):
         _try_database(uri)
     # Processes that race to create the tables crash.
-    direct = uri.startswith(("sqlite", *DATABASES))
-    with locked(Workspace.current().lock("mlflow")) if direct else contextlib.nullcontext():
+    direct, workspace = uri.startswith(("sqlite", *DATABASES)), Workspace.current()
+    with locked(workspace.lock("mlflow")) if direct else contextlib.nullcontext(), naming_damage(workspace):
+        if uri == workspace_uri() and workspace.mlflow_database.exists():
+            check_header(workspace)
         try:
             client = MlflowClient(uri, registry_uri=_with_driver(os.environ.get("MLFLOW_REGISTRY_URI") or uri))
             client.search_registered_models(max_results=1)
@@ -87,6 +107,8 @@ def _client(uri: str) -> "MlflowClient":
             raise InputError(
                 f"MLFLOW_TRACKING_URI: MLflow does not answer there ({error.error_code}). Check it, or unset it."
             ) from None
+        if uri == workspace_uri():
+            follow_move(workspace)
     return client
 
 

@@ -19,17 +19,26 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.credentials import without_credentials
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.retries import patience, retry_on_outage
+from jepaflow.configs.support.text import listed, markdown_text
 from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.tasks.run.description import Run, finetuning_folder, load_run
 from jepaflow.tasks.run.journal import RoundEvaluation, RoundRecord, read_journal
-from jepaflow.tasks.run.summary import Summary
+from jepaflow.tasks.run.summary import Summary, run_title, score_in_words
 from jepaflow.tasks.sharding.store import Store, check_store
-from jepaflow.tasks.tracking.client import SERVER, experiment_id, ignoring, key_part, mlflow_client
+from jepaflow.tasks.tracking.client import (
+    FLOW_RUN_URL,
+    SERVER,
+    TRAINING_QUERY,
+    experiment_id,
+    ignoring,
+    key_part,
+    mlflow_client,
+)
 
 if TYPE_CHECKING:
-    from mlflow.entities import Param
+    from mlflow.entities import DatasetInput, Param
 
-LONGEST_VALUE = 6000
+LONGEST_VALUE, MAX_NAME = 6000, 200
 # Of a label with more classes, those with the lowest recall become metrics. The summary has all.
 MAX_RECALLS = 100
 # Seconds that a run which has failed waits for MLflow. What is not sent then goes with its resume.
@@ -51,7 +60,20 @@ def create_mlflow_run(run: Run) -> str:
         "environment": run.environment.model_dump(),
     }
     client.log_batch(run_id, params=config_params(config, facts))
+    client.log_inputs(run_id, [_data_set(run)])
     return run_id
+
+
+def _data_set(run: Run) -> "DatasetInput":
+    from mlflow.entities import Dataset, DatasetInput, InputTag
+
+    source, sites = run.config.data.source, run.data.sites
+    places = [] if run.config.federation.named else [source] if isinstance(source, str) else source or []
+    name = listed([Path(str(place)).name for place in places] or [site.name for site in sites], 3)[:MAX_NAME]
+    where = json.dumps({"uri": _value(", ".join(map(str, places)))})
+    profile = json.dumps({"num_rows": sum(site.train.count + site.holdout.count for site in sites)})
+    found = Dataset(name, run.data.fingerprint[:8], "local", where, profile=profile)
+    return DatasetInput(found, [InputTag("mlflow.data.context", "training")])
 
 
 def config_tags(config: Config) -> dict[str, str]:
@@ -79,6 +101,7 @@ def mark_interrupted_runs(workspace: Workspace) -> None:
 class Mirror:
     def __init__(self, folder: RunFolder, links: Mapping[str, str]) -> None:
         self._folder, self._run, self._client = folder, load_run(folder), mlflow_client()
+        self._flow_run_url = links.get(FLOW_RUN_URL)
         self._rounds_sent = 0
         self._evaluations_sent: set[Path] = set()
         self._warned = False
@@ -91,9 +114,25 @@ class Mirror:
 
     def _open(self, links: Mapping[str, str]) -> None:
         folder = self._folder
-        self._client.update_run(folder.id, status="RUNNING")
+        self._client.update_run(folder.id, "RUNNING", self._name())
         self._tag({**links, "status": "running"})
         self._client.log_artifact(folder.id, str(folder.config))
+
+    def _name(self, summary: Summary | None = None) -> str:
+        """The list of runs shows names, and no tag or metric unless it is asked to."""
+        config = self._run.config
+        title = config.tracking.run_name or run_title(config.name[:MAX_NAME], self._folder.id)
+        if not summary or config.tracking.run_name:
+            return title
+        score = f", {score_in_words(summary.heads[0], interval=False)}" if summary.heads else ""
+        return f"{title}: {summary.status}{score}"
+
+    def _description(self, summary: Summary) -> str:
+        experiment = self._client.get_run(summary.run_id).info.experiment_id
+        report = f"#/experiments/{experiment}/runs/{summary.run_id}/artifacts/report.html?{TRAINING_QUERY}"
+        links = {"Report": report, "Flow run in Prefect": self._flow_run_url}
+        reason = markdown_text(f"{summary.status.capitalize()}: {summary.reason}"[: LONGEST_VALUE // 6])
+        return f"{reason}\n\n" + " · ".join(f"[{name}]({url})" for name, url in links.items() if url)
 
     def keep_up(self) -> None:
         """Never waits, so training goes on through an outage. What could not be sent goes with a later round."""
@@ -134,14 +173,13 @@ class Mirror:
         tags = {
             "status": summary.status,
             "top_cause": causes[0] if causes else "none",
-            # Indented, it is shown as text and not read as Markdown.
-            "mlflow.note.content": f"    {summary.status}: {' '.join(summary.reason.split())}",
+            "mlflow.note.content": self._description(summary),
         }
         self._tag(tags | {key: summary[key] for key in ("weights_hash", "journal_head", "model_uri") if summary[key]})
         if summary.rejections:
             client.log_text(folder.id, json.dumps(summary.rejections, indent=1), "rejections.json")
-        broke = summary.status in ("failed", "aborted")
-        client.set_terminated(folder.id, "KILLED" if interrupted else "FAILED" if broke else "FINISHED")
+        client.update_run(folder.id, name=self._name(summary))
+        client.set_terminated(folder.id, "KILLED" if interrupted else "FINISHED" if summary.passed else "FAILED")
 
     def mark_failed(self) -> None:
         retry_on_outage(SERVER, lambda: self._client.set_terminated(self._folder.id, "FAILED"), seconds=0)
@@ -197,6 +235,7 @@ def _final_metrics(summary: Summary) -> dict[str, float | None]:
     for probe in summary.probes:
         prefix = f"probe/{key_part(probe['target'])}/{probe['kind']}"
         metrics |= {f"{prefix}/{side}": probe[side] for side in ("trained", "untrained", "raw")}
+    metrics |= {head["metric"]: head["value"] for head in summary.heads[:1]}
     for head in summary.heads:
         prefix = f"head/{key_part(head['target'])}"
         metrics[f"{prefix}/{head['metric']}"] = head["value"]

@@ -137,6 +137,7 @@ def encoder_moved(encoder: nn.Module, start: nn.Module) -> Check:
     cosines = [torch.cosine_similarity(now.flatten().double(), then.flatten().double(), 0) for now, then in pairs]
     angle = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / max(1, len(cosines))
     reason = f"The encoder's own weights rotated by {angle:.2g} radians in training, and must reach {MIN_ANGLE}."
+    reason = reason if angle >= MIN_ANGLE else f"Training hardly changed the encoder. {reason}"
     result: Result = "pass" if angle >= MIN_ANGLE else "fail"
     return Check(name="encoder_moved", result=result, value=angle, threshold=MIN_ANGLE, reason=reason)
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -126,3 +127,14 @@ def receiver():
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def http_status():
+    def request(url, *options, user=None):
+        if not shutil.which("curl") or (user and os.geteuid() != 0):
+            pytest.skip("it takes curl, and root to act as another user")
+        line = ["curl", "-qs", "--noproxy", "*", "-o", os.devnull, "-w", "%{http_code}", *options, url]
+        return int(subprocess.run(line, user=user, cwd="/", stdout=subprocess.PIPE, check=True).stdout)
+
+    return request

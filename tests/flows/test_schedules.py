@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -59,7 +60,7 @@ def up(tmp_path_factory, small, receiver, prefect_api, eventually):
         patch.setenv("JEPAFLOW_WORKSPACE", str(folder / ".jepaflow"))
         patch.setenv("HOOK_URL", receiver.url)
         with subprocess.Popen(
-            [*JEPAFLOW, "up", "scans.yaml"], cwd=folder, stdout=subprocess.PIPE, text=True
+            [*JEPAFLOW, "up", "scans.yaml", "--share"], cwd=folder, stdout=subprocess.PIPE, text=True
         ) as process:
             try:
                 mlflow, prefect = (process.stdout.readline().split()[1] for _ in range(2))
@@ -129,6 +130,17 @@ def test_the_file_has_its_schedule_and_every_flow_has_typed_parameters(up):
         start(up, "drill/manual", runs="many")
 
 
+def test_another_user_and_another_sites_page_are_kept_out_of_both_servers(up, http_status):
+    for url in (f"{up.mlflow}/api/2.0/mlflow/registered-models/search", f"{up.prefect}/api/admin/version"):
+        assert http_status(url) == http_status(url, f"-u:{up.workspace.secret.read_text()}", user="nobody") == 200
+        assert http_status(url, "-HOrigin: http://elsewhere.example") == 403
+        server = ("127.0.0.1", urllib.parse.urlsplit(url).port)
+        with socket.create_connection(server) as owners:
+            posing = f"-HX-Forwarded-For: 127.0.0.1:{owners.getsockname()[1]}"
+            assert http_status(url, user="nobody") == http_status(url, posing, user="nobody") == 401
+    assert up.workspace.path.stat().st_mode & 0o077 == 0
+
+
 def test_a_second_up_is_refused(up, command):
     exit_code, output = command("up")
     assert exit_code == 2 and up.mlflow in output["error"]
@@ -139,8 +151,8 @@ def test_the_first_night_trains_and_promotes(up):
     assert first["state_name"] == "Promoted", first["state"]["message"]
     assert int(mlflow_client().get_model_version_by_alias("scans", "champion").version) == 1
     text, run = artifact(up, first), mlflow_client().get_run(up.workspace.find_run("last").id).info
-    assert "models\\:/scans/1" in text and "\n|" in text
-    assert f"({up.mlflow}/#/experiments/{run.experiment_id}/runs/{run.run_id})" in text
+    assert "models&#58;/scans/1" in text and "\n|" in text
+    assert f"({up.mlflow}/#/experiments/{run.experiment_id}/runs/{run.run_id}?workflowType=machine_learning)" in text
 
 
 def test_the_second_night_skips(up):
@@ -248,7 +260,7 @@ def test_a_run_outlives_up_and_posts_its_rejection_and_leaves_no_process(up, con
 
     up.wait(lambda: not processes_of("JEPAFLOW_WORKSPACE", up.workspace.path))
     with contextlib.closing(sqlite3.connect(up.workspace.prefect / "prefect.db")) as database:
-        states = database.execute("select state_type, state_name from flow_run where name = 'beside'").fetchall()
+        states = database.execute("select state_type, state_name from flow_run where name like 'beside %'").fetchall()
         tasks = database.execute("select distinct state_type from task_run").fetchall()
     assert (states, tasks) == ([("FAILED", "Rejected")], [("COMPLETED",)])
     assert "locked" not in (up.workspace.path / "mlflow.log").read_text()

@@ -18,7 +18,7 @@ def unpacked(archive, home):
         tar.extractall(home, filter="data")
     workspace = Workspace(home / "workspace")
     with contextlib.closing(sqlite3.connect(workspace.mlflow_database)) as database:
-        database.executescript((workspace.path / "mlflow.sql").read_text().replace(MADE_AT, str(home)))
+        database.executescript((workspace.path / "mlflow.sql").read_text())
     (folder,) = workspace.runs()
     return SimpleNamespace(
         home=home,

@@ -72,7 +72,7 @@ def train_and_use():
 
 
 def tidy(workspace):
-    """Without what is made again at need, and with MLflow's database as text, whose paths a test can move."""
+    """Without what is made again at need, and with MLflow's database as text, which packs far smaller."""
     with contextlib.closing(sqlite3.connect(workspace / "mlflow.db")) as database:
         (workspace / "mlflow.sql").write_text("\n".join(database.iterdump()))
     for pattern in LEFT_OUT:

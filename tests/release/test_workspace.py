@@ -24,11 +24,7 @@ from jepaflow.tasks.sharding.tensors import weights_hash
 
 
 def stored_summary(kept):
-    return json.loads(kept.folder.summary.read_text())
-
-
-def moved_run(kept):
-    return Run.model_validate_json(kept.moved(kept.folder.start.read_text()))
+    return json.loads(kept.moved(kept.folder.summary.read_text()))
 
 
 def test_a_release_has_a_workspace_and_a_version_in_development_has_none_yet():
@@ -57,7 +53,7 @@ def test_its_run_is_listed_and_keeps_its_verdict(kept, succeeds):
     stored = stored_summary(kept)
     (listed,) = succeeds("runs")["runs"]
     assert (listed["status"], listed["model_uri"]) == ("promoted", "models:/kept/1")
-    assert stored.items() <= succeeds("run", "--resume", "last").items()
+    assert stored.items() <= succeeds("run", "--resume", "last").items() and stored["run_dir"] == str(kept.folder.path)
     evaluations = [RoundEvaluation.read(path) for path in kept.folder.evaluation(0).parent.iterdir()]
     assert max(evaluations, key=lambda each: each.round).metrics["spectral/rankme"] == stored["spectral"]["rankme"]
 
@@ -77,7 +73,7 @@ def test_its_traces_are_diagnosed_as_healthy(kept, succeeds):
 
 
 def test_a_site_goes_on_from_its_state_and_its_prepared_data(kept):
-    run, history = moved_run(kept), read_journal(kept.folder)
+    run, history = Run.read(kept.folder.start), read_journal(kept.folder)
     assert len(Samples(run.data.sites[0].train)) == stored_summary(kept)["sites"][0]["samples"]
     again = train_locally(run, site_request(kept.folder, history[:-1], 0), lambda: None)
     assert again.residual
@@ -104,7 +100,7 @@ def test_its_model_gives_the_same_embeddings_and_predictions(kept):
 
 @pytest.mark.parametrize("source", ["champion", "exported.safetensors"])
 def test_a_run_can_start_from_its_model(kept, source):
-    run = moved_run(kept)
+    run = Run.read(kept.folder.start)
     init = source if source == "champion" else str(kept.home / source)
     start = initial_weights(resolve_init(load_config(run.config, {"model.init": init})), run.data)
     last = read_journal(kept.folder)[-1]

@@ -8,8 +8,7 @@ from jepaflow.configs.loading import PRESETS, load_config
 from jepaflow.configs.schedule import ScheduleConfig
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.errors import InputError
-from jepaflow.flows.runtime.launch import check_sources
-from jepaflow.tasks.cleanup.webhook import webhook_url
+from jepaflow.flows.runtime.launch import check_startable
 
 FLOWS = {
     "pretrain": "jepaflow.flows.pretrain:pretrain",
@@ -35,8 +34,7 @@ def plan_deployments(sources: Sequence[str]) -> list[Deployment]:
     for source in sources:
         config = load_config(source)
         try:
-            check_sources(config)
-            webhook_url(config.notify)
+            check_startable(config)
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
         name = re.sub(r"[/%&<>]|\.(?=py$)", "-", config.name)  # what Prefect refuses or drops

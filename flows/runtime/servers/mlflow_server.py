@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+import pkgutil
 import re
 import sys
 from contextlib import AbstractContextManager
 
 from jepaflow.configs.support.files import write_atomically
+from jepaflow.configs.support.loopback import LOOPBACK
 from jepaflow.configs.support.process import Child
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.flows.runtime.importing import uncollected
-from jepaflow.flows.runtime.servers.prefect_server import LOOPBACK, last_port, listen, wait_until_healthy
+from jepaflow.flows.runtime.servers.access import OwnerOnly
+from jepaflow.flows.runtime.servers.prefect_server import last_port, listen, wait_until_healthy
 from jepaflow.tasks.tracking.client import mlflow_client, tracking_uri
 
 DEFAULT_PORT = 5000
@@ -36,12 +39,18 @@ class MlflowServer(Child):
         write_atomically(workspace.path / PORT_FILE, str(port))
         command = [sys.executable, "-m", "mlflow", "server", "--host", LOOPBACK, "--port", str(port), "--workers", "1"]
         command += ["--default-artifact-root", workspace.mlflow_artifacts.as_uri(), "--no-serve-artifacts"]
+        command += ["--app-name", "jepaflow", "--uvicorn-opts=--no-proxy-headers"]
         env = SETTINGS | os.environ | {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "PYTHONSAFEPATH": "1"}
         with self._log.open("w") as log:
             super().__init__(["sh", "-c", KILL_ON_EOF, "sh", *command], env, log)
 
     def wait(self) -> None:
         wait_until_healthy(self._port, "/health", self._log, self)
+
+
+def create_app() -> OwnerOnly:
+    """The entry point that `--app-name` finds."""
+    return OwnerOnly(pkgutil.resolve_name("mlflow.server.fastapi_app:app"), Workspace.current().secret)
 
 
 def mlflow_server(workspace: Workspace, port: int | None) -> AbstractContextManager[MlflowServer | None]:

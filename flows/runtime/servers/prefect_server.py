@@ -10,6 +10,7 @@ import http.client
 import os
 import socket
 import sqlite3
+import sys
 import threading
 import time
 import traceback
@@ -20,12 +21,12 @@ from pathlib import Path
 from typing import Any
 
 from jepaflow.configs.support.errors import InputError
-from jepaflow.configs.support.files import is_locked, locked, write_atomically
+from jepaflow.configs.support.files import is_damaged, is_locked, locked, write_atomically
+from jepaflow.configs.support.loopback import LOOPBACK
 from jepaflow.configs.support.process import Channel, Child, python_command
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.flows.runtime.importing import uncollected
 
-LOOPBACK = "127.0.0.1"
 # A first start builds the database, in about 7 s on an idle machine.
 STARTUP_SECONDS = 300
 SHUTDOWN_SECONDS = 30
@@ -77,8 +78,14 @@ def wait_until_healthy(port: int, path: str, log: Path, child: Child | None = No
         with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port, timeout=STARTUP_SECONDS)) as connection:
             try:
                 connection.request("GET", path)
-                if connection.getresponse().status == 200:
+                status = connection.getresponse().status
+                if status == 200 or (status == 401 and os.environ.get("PREFECT_API_AUTH_STRING")):
                     return
+                if status == 401:
+                    raise InputError(
+                        f"{log.parent}: another user is running this server. Set JEPAFLOW_WORKSPACE to a workspace of "
+                        "your own, or PREFECT_API_AUTH_STRING to the secret from their `jepaflow up --share`."
+                    )
             except OSError:
                 if not (child and child.is_alive()):
                     break
@@ -125,6 +132,7 @@ def prefect_server(workspace: Workspace, port: int | None = None) -> Iterator[Pr
 
 
 def _start(files: ServerFiles, port: int | None) -> Child:
+    _set_aside_if_damaged(files.home / "prefect.db")
     listener = listen(port, last_port(files["port"]), "--prefect-port")
     with listener, files["alive"].open("a") as alive, files["log"].open("w") as log:
         fcntl.flock(alive, fcntl.LOCK_EX)  # the server inherits this lock, and holds it until it exits
@@ -133,6 +141,19 @@ def _start(files: ServerFiles, port: int | None) -> Child:
         settings = SETTINGS | {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(files.home / "ui")}
         env = settings | os.environ | {"PREFECT_HOME": str(files.home)}
         return Child(python_command(f"{__name__}:serve", files.home, *descriptors), env, log, descriptors)
+
+
+def _set_aside_if_damaged(database: Path) -> None:
+    """It holds only what Prefect's UI shows, and deployments that `up` registers again."""
+    if database.exists() and is_damaged(database):
+        database.replace(aside := database.with_name("damaged.db"))
+        for log in database.parent.glob(f"{database.name}-*"):
+            log.unlink()
+        print(
+            f"{database}: was damaged, and is made anew; the old one is {aside}. Prefect's UI loses its history. "
+            "Runs and models are not affected.",
+            file=sys.stderr,
+        )
 
 
 def serve(_parent: Channel, home: str, listener: str, alive: str) -> None:
@@ -160,15 +181,17 @@ def serve(_parent: Channel, home: str, listener: str, alive: str) -> None:
         import uvicorn
         from prefect.server.api.server import create_app
 
+        from jepaflow.flows.runtime.servers.access import OwnerOnly
+
         # A log left by a database that was deleted would be replayed into ours; SQLite itself knows to drop it.
         if not any(files.home.glob("prefect.db*")):
             try:
                 create_database(files.home / "prefect.db")
             except Exception:  # only an optimization: the server then migrates in its own way
                 traceback.print_exc()
-        app = create_app()
+        app = OwnerOnly(create_app(), Workspace(files.home.parent).secret)
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=2))
     server.run([socket.socket(fileno=int(listener))])
     stopped.set()
     watcher.join(1)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.files import write_atomically
+from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.data.cache.dataset import Dataset, open_dataset
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.prepared import Selection
@@ -44,8 +45,12 @@ def write_selection(chosen: Chosen, folder: Path) -> Selection:
     return Selection(path=str(path), count=len(chosen.rows), groups=len(np.unique(chosen.column("group"))))
 
 
+def path_of(selection: Selection) -> Path:
+    return Workspace.current().cached(selection.path)
+
+
 def read_selection(selection: Selection) -> Chosen:
-    path = Path(selection.path)
+    path = path_of(selection)
     if not path.is_file():
         raise InputError(f"{path}: this run's prepared data is no longer in the cache. Start a new run.")
     with np.load(path) as stored:

@@ -35,8 +35,16 @@ class InMemory:
 
 
 def test_the_same_geometry_agrees_whatever_its_axes_and_offset():
-    embeddings, rotation = normal(200, 8), torch.linalg.qr(normal(8, 8, seed=1)).Q
-    assert neighbour_agreement(embeddings, 3 * embeddings @ rotation + 5, ALONE).mean == pytest.approx(0.96, abs=0.01)
+    x, rotation = normal(200, 8), torch.linalg.qr(normal(8, 8, seed=1)).Q
+    assert neighbour_agreement(x, 3 * x.flip(1) + 5, ALONE).mean == pytest.approx(0.96, abs=0.01)
+    assert neighbour_agreement(x, x @ rotation, ALONE).mean > 0.85
+
+
+def test_scaling_up_the_features_that_agree_earns_nothing():
+    shared, scale = normal(200, 4), torch.tensor([2.0] * 4 + [1.0] * 4)
+    first, second = (torch.cat([shared, normal(200, 4, seed=seed)], 1) for seed in (1, 2))
+    plain = neighbour_agreement(first, second, ALONE).mean
+    assert neighbour_agreement(first * scale, second * scale, ALONE).mean == pytest.approx(plain, abs=0.02)
 
 
 @pytest.mark.parametrize("value", [0.0, 1.0, float("nan")])

@@ -1,0 +1,13 @@
+"""HTML templates, in which users' text stays text."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import jinja2
+
+
+def templates_beside(file: str, **filters: Callable[..., object]) -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader(Path(file).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= filters
+    return environment
