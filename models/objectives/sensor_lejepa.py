@@ -15,6 +15,7 @@ from torch import Generator, Tensor, nn
 from jepaflow.configs.schema import Config
 from jepaflow.models.augmentations import draw_speeds, kept_sensors, sensor_view
 from jepaflow.models.batch import Batch, SampleSource
+from jepaflow.models.channel_groups import MOTION
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.encoders.sensors import OneGroup, Sensors, is_present, spec_of
 from jepaflow.models.inputs import InputSpec
@@ -56,7 +57,7 @@ class SensorLeJepa(Objective):
                 shares[:, rows, index] = sensors.to_joint[index](pooled).unflatten(0, (2, -1)).float()
                 projections = self.projectors[index](pooled).unflatten(0, (2, -1))
                 own_losses.append(lejepa_outcome(projections, pooled, model, generator).loss * len(rows))
-        kept = kept_sensors(present.expand(2, -1, -1), self.config.views, generator).float()
+        kept = self._kept_groups(present.expand(2, -1, -1), generator).float()
         joint = sensors.fuse(shares, kept)
         group_of = [index for index, places in enumerate(sensors.places.values()) for _ in places]
         spectrum = shared(sensors.spectrum, (views * kept[..., group_of, None]).flatten(0, 1))
@@ -67,6 +68,12 @@ class SensorLeJepa(Objective):
         )
         terms = {"own": sum(own_losses, views.new_zeros(())) / present.sum().clamp(min=1), "spectrum": of_spectrum.loss}
         return replace(outcome, loss=sum(terms.values(), outcome.loss) / 3, terms={**outcome.terms, **terms})
+
+    def _kept_groups(self, present: Tensor, generator: Generator) -> Tensor:
+        """Motion is never left alone, or the views could agree only on the cadence."""
+        kept = kept_sensors(present, self.config.views, generator)
+        others = [index for index, name in enumerate(self.sensors.places) if name not in MOTION]
+        return torch.where(kept[..., others].any(-1, keepdim=True), kept, present)
 
     def training_batches(self, samples: SampleSource) -> Callable[[np.ndarray], Batch]:
         """Each has a `partner` beside `x`: a window of the same record, up to `views.nearby` seconds away."""
