@@ -30,3 +30,11 @@ def is_later(content: bytes | str, known: int) -> bool:
 def refuse_later(content: bytes | str, known: int, where: object) -> None:
     if is_later(content, known):
         raise InputError(f"{where}: {LATER}.")
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error, what it was raised from or during, and so on."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 from jepaflow.configs.support.credentials import without_credentials
-from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.errors import InputError, causes
 
 Result = TypeVar("Result")
 
@@ -54,7 +54,7 @@ def patience() -> float:
 
 def _sign_of_outage(error: BaseException) -> BaseException | None:
     """The cause that says that trying again may help, if any. A refusal, such as of a password, is not one."""
-    for cause in _causes(error):
+    for cause in causes(error):
         if isinstance(cause, Outage):  # waited for already
             return None
         kinds = {kind.__name__ for kind in type(cause).__mro__}
@@ -128,13 +128,6 @@ def heartbeats(call: Callable[[], None]) -> Iterator[None]:
     finally:
         over.set()
         ticker.join()
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    return chain
 
 
 def _status(error: BaseException) -> int | None:

@@ -1,9 +1,11 @@
 """What a flow needs when it is started from a command or from Python: a Prefect server, and quiet logging."""
 
 import contextlib
+import errno
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,9 @@ from jepaflow.flows.runtime.servers.prefect_server import prefect_server
 if TYPE_CHECKING:
     from prefect.states import State
 
+# A failed run frees its scratch files, so a disk that was full may have a little room again.
+MIN_FREE_BYTES = 8 << 20
+
 
 @contextlib.contextmanager
 def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
@@ -25,7 +30,7 @@ def prefect_session(meanwhile: Callable[[], object] = lambda: None) -> Iterator[
     turn_telemetry_off()
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_LEVEL", "WARNING")
-    with contextlib.ExitStack() as stack:
+    with _naming_a_full_disk(workspace), contextlib.ExitStack() as stack:
         server = None if os.environ.get("PREFECT_API_URL") else stack.enter_context(prefect_server(workspace))
         if server:
             _bypass_proxies()
@@ -61,6 +66,26 @@ def outcome(state: "State") -> Any:
     if isinstance(result, BaseException):
         raise result
     return result
+
+
+@contextlib.contextmanager
+def _naming_a_full_disk(workspace: Workspace) -> Iterator[None]:
+    """It shows first as an error of Prefect's server, of SQLite or of a site. A write tells of a quota too."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception:
+        try:
+            with tempfile.TemporaryFile(dir=workspace.path) as file:
+                file.write(os.urandom(MIN_FREE_BYTES))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise OSError(
+                    f"{workspace.path}: its disk is full. Free some space; `jepaflow gc --dry-run` shows what can go. "
+                    "Then give the command again, or go on with a run: jepaflow run --resume last"
+                ) from None
+        raise
 
 
 def _check_named_server() -> None:

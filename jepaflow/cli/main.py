@@ -47,6 +47,7 @@ app = App(
     help_format="plaintext",
     default_parameter=Parameter(negative=(), show_default=False),
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 for _place, (_name, (_target, _help)) in enumerate(COMMANDS.items()):
     app.command(_target, name=_name, help=_help, sort_key=_place)
@@ -86,7 +87,7 @@ def _execute(arguments: list[str]) -> Result:
     except IntegrityError as error:
         return _failure(str(error), FAILED_CHECKS)
     except KeyboardInterrupt:
-        return _failure("interrupted", FAILED)
+        return _failure("interrupted. Give the command again; `jepaflow run --resume last` goes on with a run.", FAILED)
     except OSError as error:
         return _failure(str(error), FAILED)
     except Exception as error:

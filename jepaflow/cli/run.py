@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jepaflow.cli.result import DONE, FAILED, FAILED_CHECKS, Repeated, Result
-from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.support.errors import InputError, causes
 from jepaflow.configs.support.text import printable
 from jepaflow.tasks.report.wording import (
     DISTILLATION_COLUMNS,
@@ -73,7 +73,8 @@ def reported(start: Callable[[], Summary]) -> Result:
     try:
         summary = start()
     except BaseException as error:
-        folder = getattr(error, "run_folder", None)
+        # On SIGTERM, Prefect raises another error in place of the run's.
+        folder = next((each.run_folder for each in causes(error) if hasattr(each, "run_folder")), None)
         if folder is None or not folder.summary.exists():
             raise
         summary = Summary.read(folder.summary)

@@ -31,7 +31,7 @@ def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None =
     from jepaflow.configs.support.workspace import Workspace, turn_telemetry_off
     from jepaflow.flows.runtime.servers import access
     from jepaflow.flows.runtime.servers.deployments import plan_deployments
-    from jepaflow.flows.runtime.servers.mlflow_server import mlflow_address, mlflow_server
+    from jepaflow.flows.runtime.servers.mlflow_server import mlflow_address, mlflow_server, runs_link
     from jepaflow.flows.runtime.servers.prefect_server import prefect_server
     from jepaflow.flows.runtime.servers.scheduler import Scheduler
 
@@ -63,7 +63,8 @@ def up(*configs: str, mlflow_port: int | None = None, prefect_port: int | None =
             mlflow.wait()
         addresses = {"mlflow": mlflow_address(), "prefect": scheduler.wait()}
         print(f"MLflow   {addresses['mlflow']}\nPrefect  {addresses['prefect']}", flush=True)
-        lines = [_describe(each) for each in deployments if each.config]
+        lines = [f"Runs     {link}"] if (link := runs_link()) else []
+        lines += [_describe(each) for each in deployments if each.config]
         print(*lines, "Ctrl-C stops them.", sep="\n", file=sys.stderr)
         parts = {"Prefect's server": prefect, "MLflow's server": mlflow, "the scheduler": scheduler}
         while not (ended := [name for name, part in parts.items() if part and not part.is_alive()]):

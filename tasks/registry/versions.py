@@ -1,9 +1,11 @@
 """MLflow's model registry: adding versions, and finding them by URI."""
 
 import contextlib
+import json
 import re
 import tempfile
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -47,6 +49,10 @@ def add_version(name: str, model: StoredModel, samples: torch.Tensor, scratch: P
             check_copy(back, saved)
         else:
             check_load_back(back, model, samples)
+    # What fills the Models column of MLflow's list of runs.
+    logged = {"run_id": card.run_id, "artifact_path": "model", "flavors": {"python_function": {}}}
+    logged |= {"utc_time_created": f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S.%f}"}
+    client.set_tag(card.run_id, "mlflow.log-model.history", json.dumps([logged]))
     with ignoring("RESOURCE_ALREADY_EXISTS"):
         client.create_registered_model(name)
     tags = card.model_dump(include={"objective", "encoder", "pooling", "weights_hash", "journal_head"})

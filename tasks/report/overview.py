@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.text import listed
+from jepaflow.configs.training import TrainConfig
 from jepaflow.tasks.report.wording import fix_command
 from jepaflow.tasks.run.summary import Summary, figure, score_in_words
 
@@ -25,9 +26,9 @@ class Advice:
 def answers(summary: Summary) -> Iterator[tuple[str, str]]:
     """Each question that this run can answer, with its answer."""
     if summary.heads:
-        head, served = summary.heads[0], "What predict delivers" if summary.passed else "Not registered. It had"
-        scored = f"{head['n']:,} labels of {head['target']} that its head was not fitted on"
-        yield "How good", f"{served}: {score_in_words(head)}, on {scored}."
+        head, served = summary.heads[0], "This is what predict delivers." if summary.passed else "It is not registered."
+        scored = f"{head['n']:,} labels ({head['target']!r}) that its head was not fitted on"
+        yield "How good", f"{score_in_words(head)}, on {scored}. {served}"
     elif summary.passed:
         yield "How good", "Unknown without labels. It gives embeddings, and predicts nothing yet."
     if others := list(_alternatives(summary)):
@@ -78,10 +79,12 @@ def next_steps(summary: Summary, config: Config, *, is_fit: bool) -> Iterator[Ad
 
 
 def _after_rejection(summary: Summary, config: Config) -> Advice:
-    if any(check["result"] == "fail" for check in summary.verification["checks"]) or config.data.holdout >= 0.5:
-        key = "epochs" if config.train.epochs else "steps"
-        text, changes = "Train for longer.", {f"train.{key}": LONGER * getattr(config.train, key)}
-    else:
+    failed = {check["name"] for check in summary.verification["checks"] if check["result"] == "fail"}
+    key, train = "epochs" if config.train.epochs else "steps", config.train
+    text, changes = "Train for longer.", {f"train.{key}": LONGER * getattr(train, key)}
+    if "encoder_moved" in failed and train.lr < (usual := TrainConfig().lr):
+        text, changes = "Train for longer, at the usual learning rate.", changes | {"train.lr": usual}
+    elif not failed and config.data.holdout < 0.5:
         text = "Add data, or hold more of it out, so that a gain can show."
         changes = {"data.holdout": min(0.5, 2 * config.data.holdout)}
     return Advice(text, fix_command(summary.run_id[:8], changes) or "")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import math
 import os
@@ -27,6 +28,15 @@ DATABASES = ("postgresql", "mysql", "mssql")
 # Without this tag, MLflow's UI opens an experiment on its pages for language models.
 TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}
 TRAINING_QUERY = "workflowType=machine_learning"
+# The list of runs has no tag among its default columns, so each experiment gets a saved view, with these widths.
+VIEW = "verdicts"
+VIEW_COLUMNS = {
+    "tags.`status`": 100,
+    "tags.`score`": 200,
+    "tags.`reason`": 460,
+    "attributes.`Dataset`": 220,
+    "attributes.`Models`": 180,
+}
 FLOW_RUN_URL = "prefect.flow_run_url"
 
 
@@ -151,6 +161,15 @@ def experiment_id(name: str, artifacts: str | None = None) -> str:
             "cannot move them. Set tracking.experiment to a new name."
         )
     return experiment.experiment_id
+
+
+def save_view(experiment: str) -> None:
+    """Unless it is there: the user may have changed it."""
+    client, key, columns = mlflow_client(), f"mlflow.sharedViewState.{VIEW}", list(VIEW_COLUMNS)
+    if key not in client.get_experiment(experiment).tags:
+        state = json.dumps({"selectedColumns": columns, "columnOrder": columns, "columnWidths": VIEW_COLUMNS})
+        view = {"name": VIEW.capitalize(), "createdAt": int(time.time() * 1000), "state": state}
+        client.set_experiment_tag(experiment, key, json.dumps(view))
 
 
 def metric_points(values: Mapping[str, float], milliseconds: int, step: int = 0) -> list["Metric"]:

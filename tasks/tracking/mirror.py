@@ -23,7 +23,7 @@ from jepaflow.configs.support.text import listed, markdown_text
 from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.tasks.run.description import Run, finetuning_folder, load_run
 from jepaflow.tasks.run.journal import RoundEvaluation, RoundRecord, read_journal
-from jepaflow.tasks.run.summary import Summary, run_title, score_in_words
+from jepaflow.tasks.run.summary import Summary, figure, run_title, score_in_words
 from jepaflow.tasks.sharding.store import Store, check_store
 from jepaflow.tasks.tracking.client import (
     FLOW_RUN_URL,
@@ -33,6 +33,7 @@ from jepaflow.tasks.tracking.client import (
     ignoring,
     key_part,
     mlflow_client,
+    save_view,
 )
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def create_mlflow_run(run: Run) -> str:
         if url:
             check_store(url, key)
     experiment = experiment_id(config.experiment, config.tracking.artifacts)
+    save_view(experiment)
     run_id = client.create_run(experiment, tags=config_tags(config), run_name=config.tracking.run_name).info.run_id
     facts = {
         "parameter_count": run.parameters,
@@ -119,13 +121,13 @@ class Mirror:
         self._client.log_artifact(folder.id, str(folder.config))
 
     def _name(self, summary: Summary | None = None) -> str:
-        """The list of runs shows names, and no tag or metric unless it is asked to."""
+        """The verdict comes first, since the default list of runs shows no tag, and only the start of a name."""
         config = self._run.config
         title = config.tracking.run_name or run_title(config.name[:MAX_NAME], self._folder.id)
         if not summary or config.tracking.run_name:
             return title
-        score = f", {score_in_words(summary.heads[0], interval=False)}" if summary.heads else ""
-        return f"{title}: {summary.status}{score}"
+        score = f" {figure(head['value'], head['metric'])}" if (head := next(iter(summary.heads), None)) else ""
+        return f"{summary.status}{score} · {title}"
 
     def _description(self, summary: Summary) -> str:
         experiment = self._client.get_run(summary.run_id).info.experiment_id
@@ -172,9 +174,11 @@ class Mirror:
         causes = [finding["cause"] for finding in summary.faults if finding["severity"] != "info"]
         tags = {
             "status": summary.status,
+            "reason": summary.reason,
             "top_cause": causes[0] if causes else "none",
             "mlflow.note.content": self._description(summary),
         }
+        tags |= {"score": score_in_words(summary.heads[0], interval=False)} if summary.heads else {}
         self._tag(tags | {key: summary[key] for key in ("weights_hash", "journal_head", "model_uri") if summary[key]})
         if summary.rejections:
             client.log_text(folder.id, json.dumps(summary.rejections, indent=1), "rejections.json")

@@ -27,7 +27,7 @@ def stateful(small):
         model={"objective": "ijepa", "encoder": "vit", "width": 24, "depth": 1, "pred_depth": 1, "pred_width": 24},
         train={"steps": 360, "batch_size": 16, "lr": 1e-3},
         federation={"sites": 3, "rounds": 12, "server_optimizer": "nesterov", "compression": "topk", "fraction": 0.6},
-        sharding={"keep_rounds": 1},
+        sharding={"keep_rounds": 2},
     )
 
 
@@ -60,9 +60,18 @@ def test_a_run_that_is_killed_interrupted_and_out_of_disk_ends_as_an_unbroken_on
     folder, _, _ = broken([str(tmp_path / "config.yaml")], 2, kill)
     assert command("runs")[1]["runs"][0]["status"] == "interrupted"
 
-    _, exit_code, output = broken(["--resume", "last"], 5, lambda process, _: process.send_signal(signal.SIGINT))
-    assert (exit_code, json.loads(output)["status"]) == (1, "failed")
-    assert mlflow_client().get_run(folder.id).info.status == "KILLED"
+    last = max(folder.journal.glob("round-*"))
+    last.write_bytes(last.read_bytes()[:100])
+    exit_code, output = command("run", "--resume", "last")
+    assert exit_code == 3 and f"Restore {last} from a backup, or delete it and resume" in output["error"]
+    last.unlink()
+
+    for after, number in ((4, signal.SIGINT), (6, signal.SIGTERM)):
+        _, exit_code, output = broken(
+            ["--resume", "last"], after, lambda process, _, it=number: process.send_signal(it)
+        )
+        assert (exit_code, json.loads(output)["status"]) == (1, "failed") and "--resume" in output
+        assert mlflow_client().get_run(folder.id).info.status == "KILLED"
 
     _, exit_code, output = broken(["--resume", folder.id], 8, leave_no_room)
     assert (exit_code, mlflow_client().get_run(folder.id).info.status) == (1, "FAILED")

@@ -1,6 +1,7 @@
 """The real flow, against a real Prefect server and a real MLflow store."""
 
 import json
+import shlex
 import subprocess
 import sys
 from collections import Counter
@@ -93,8 +94,19 @@ def test_the_served_head_and_its_baselines_are_in_the_summary_mlflow_and_the_rep
     assert "Recall by class" in Path(first.report).read_text()
 
 
+def test_mlflow_names_the_verdict_the_data_and_what_the_version_does(first):
+    run, score = mlflow_client().get_run(first.run_id), f"{first.heads[0]['value']:.1%}"
+    assert run.info.run_name == f"promoted {score} · it's <b> {first.run_id[:8]}"
+    assert (run.data.tags["reason"], run.data.metrics["balanced_accuracy"]) == (first.reason, first.heads[0]["value"])
+    assert [each.dataset.name for each in run.inputs.dataset_inputs] == ["digits"]
+    description = mlflow_client().get_model_version(first.name, "1").description
+    assert f"{score} balanced accuracy (95% interval" in description and "16 × 16 pixels" in description
+    assert shlex.split(description.splitlines()[-1])[:3] == ["jepaflow", "predict", first.model_uri]
+
+
 def test_the_report_is_one_page_and_keeps_names_as_text(first):
     page = Path(first.report).read_text()
+    assert page.index("How good") < page.index("Weakest site") < page.index("jepaflow predict") < page.index("radians")
     assert page.index("promoted") < page.index("Curves by site") < page.index("Spectrum") < page.index("Nearest")
     assert "it&#39;s &lt;b&gt;" in page
     assert "it's <b>" not in page

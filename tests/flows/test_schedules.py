@@ -24,6 +24,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from jepaflow.configs.support.workspace import Workspace
+from jepaflow.flows.runtime.servers.mlflow_server import runs_link
 from jepaflow.tasks.run.summary import Summary
 from jepaflow.tasks.tracking.client import mlflow_client
 
@@ -155,11 +156,57 @@ def test_the_first_night_trains_and_promotes(up):
     assert f"({up.mlflow}/#/experiments/{run.experiment_id}/runs/{run.run_id}?workflowType=machine_learning)" in text
 
 
+@pytest.fixture
+def shows(up, chromium, tmp_path, eventually):
+    """Opens a page, and waits until it has the texts."""
+    chromium.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": NO_ASSISTANT})
+
+    def opened(name, url, *texts):
+        chromium.get(url)
+        try:
+            eventually(lambda: all(text in chromium.find_element("tag name", "body").text for text in texts), pause=1)
+        finally:
+            chromium.save_screenshot(tmp_path / f"{name}.png")
+
+    return opened
+
+
+def test_chromium_shows_a_verdict_in_the_list_and_leads_to_its_report_flow_run_and_version(up, chromium, shows):
+    night(up, 1)
+    summary = Summary.read(up.workspace.runs()[-1].summary)
+    title, score = f"scans {summary.run_id[:8]}", f"{summary.heads[0]['value']:.1%} balanced accuracy"
+    chromium.set_window_size(2000, 900)
+    shows("list", runs_link(), title, "promoted", score, summary.reason, "images", "scans v1")
+    run = chromium.find_element("partial link text", title).get_attribute("href")
+    shows("run", run, f"Promoted: {summary.reason}", "Flow run in Prefect")
+    report, flow_run = (
+        chromium.find_element("link text", text).get_attribute("href") for text in ("Report", "Flow run in Prefect")
+    )
+    shows("report", report, "report.html", "Path:")
+    shows("flow-run", flow_run, title, "Promoted")
+    shows(
+        "version", f"{up.mlflow}/#/models/scans/versions/1", score, "Classes: 0, 1", "jepaflow predict models:/scans/1"
+    )
+
+
 def test_the_second_night_skips(up):
     second = night(up, 2)
     assert (second["state_type"], second["state_name"]) == ("COMPLETED", "Skipped")
     (first,) = up.workspace.runs()
     assert first.id[:8] in artifact(up, second)
+
+
+def test_chromium_opens_a_rejected_run_on_its_reason(up, shows):
+    flow_run = start(
+        up,
+        "pretrain/manual",
+        config="scans.yaml",
+        set=["name=idle", "train.steps=12", "train.lr=1e-7", "notify.webhook=null"],
+    )
+    assert ended(up, flow_run)["name"] == "Rejected"
+    shows(
+        "rejected", f"{up.prefect}/v2/runs/flow-run/{flow_run['id']}", "Rejected: Training hardly changed the encoder"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -204,14 +251,7 @@ def test_the_third_night_decodes_the_new_files_and_is_compared_with_the_champion
 
 
 @pytest.mark.long
-def test_chromium_shows_two_curves_the_alias_and_the_scheduled_run(up, chromium, tmp_path):
-    chromium.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": NO_ASSISTANT})
-
-    def shows(name, url, *texts):
-        chromium.get(url)
-        up.wait(lambda: all(text in chromium.find_element("tag name", "body").text for text in texts))
-        chromium.save_screenshot(tmp_path / f"{name}.png")
-
+def test_chromium_shows_two_curves_the_alias_and_the_scheduled_run(up, chromium, shows):
     runs = mlflow_client().search_runs([mlflow_client().get_experiment_by_name("scans").experiment_id])
     view = {
         "runs": [run.info.run_id for run in runs],

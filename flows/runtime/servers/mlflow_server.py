@@ -14,7 +14,7 @@ from jepaflow.configs.support.workspace import Workspace
 from jepaflow.flows.runtime.importing import uncollected
 from jepaflow.flows.runtime.servers.access import OwnerOnly
 from jepaflow.flows.runtime.servers.prefect_server import last_port, listen, wait_until_healthy
-from jepaflow.tasks.tracking.client import mlflow_client, tracking_uri
+from jepaflow.tasks.tracking.client import TRAINING_QUERY, VIEW, ignoring, mlflow_client, save_view, tracking_uri
 
 DEFAULT_PORT = 5000
 PORT_FILE, LOG_FILE = "mlflow.port", "mlflow.log"
@@ -29,6 +29,17 @@ def mlflow_address() -> str:
     if tracking_uri().startswith("http"):
         return re.sub(r"//[^/]*@", "//", tracking_uri()).partition("?")[0].rstrip("/")
     return f"http://{LOOPBACK}:{last_port(Workspace.current().path / PORT_FILE, DEFAULT_PORT)}"
+
+
+def runs_link() -> str | None:
+    """To the list of runs, with their verdicts, of the experiment that had the latest."""
+    client, latest = mlflow_client(), Workspace.current().runs()[:1]
+    with ignoring("RESOURCE_DOES_NOT_EXIST"):
+        if latest:
+            found = client.get_run(latest[0].id).info.experiment_id
+            save_view(found)
+            return f"{mlflow_address()}/#/experiments/{found}/runs?{TRAINING_QUERY}&viewStateShareKey={VIEW}"
+    return None
 
 
 class MlflowServer(Child):
