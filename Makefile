@@ -5,9 +5,11 @@ TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 # pip spends minutes resolving, and on compiling with one core. uv takes a mirror from UV_DEFAULT_INDEX.
 INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode $(TORCH)
+RESOLVE := $(BIN)/uv pip compile -q pyproject.toml --python-version 3.11 --no-annotate --no-header
 PYTEST_FLAGS ?= -q -rfEs -n 2 --dist loadfile
+OLDEST_TESTS := tests/flows/test_pretrain.py::test_a_run_learns_and_becomes_champion $(addprefix tests/tasks/data/test_,images.py medical.py recordings.py)
 
-.PHONY: demo test test-slow test-long install lint types docs bench
+.PHONY: demo test test-slow test-long test-oldest install lint types wheels constraints docs bench
 
 demo: $(VENV)/installed-core
 	$(BIN)/jepaflow run
@@ -32,14 +34,31 @@ $(BIN)/uv:
 		|| echo "No CPU build of torch was found; taking PyPI's."
 	$(BIN)/pip install -q uv
 
-$(VENV)/installed-core: pyproject.toml | $(BIN)/uv
-	$(INSTALL) -e .
+$(VENV)/installed-core: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -c constraints.txt -e .
 	touch $@
 
-$(VENV)/installed: pyproject.toml | $(BIN)/uv
-	$(INSTALL) -e ".[dev]"
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -c constraints.txt -e ".[dev]"
 	$(BIN)/python -m compileall -q jepaflow flows tasks models configs
 	touch $@
+
+constraints: install
+	(head -1 constraints.txt; echo $(TORCH) | $(RESOLVE) --extra dev --universal -c -) > build/constraints.txt
+	mv build/constraints.txt constraints.txt
+
+# Every core dependency installs without a compiler on a Mac, and on Linux for Arm.
+wheels: install
+	for platform in aarch64-apple-darwin aarch64-manylinux_2_28; do \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(RESOLVE) -c constraints.txt --only-binary :all: --python-platform $$platform >/dev/null || exit; \
+	done
+
+# The readers and a whole flow, on the oldest versions that pyproject.toml allows.
+test-oldest: install
+	$(MAKE) VENV=build/oldest $(abspath build/oldest)/bin/uv
+	$(RESOLVE) --extra medical --extra physio --resolution lowest-direct --only-binary :all: | grep -iv '^nvidia\|^cuda\|^triton' > build/oldest.txt
+	$(BIN)/uv pip install -q --python build/oldest/bin/python -r build/oldest.txt -e . hypothesis pytest pytest-xdist psutil
+	OMP_NUM_THREADS=1 build/oldest/bin/pytest $(PYTEST_FLAGS) -m "not slow" $(OLDEST_TESTS)
 
 lint:
 	$(BIN)/ruff check .

@@ -158,7 +158,7 @@ def study(title: str, base: Config, family: Family) -> None:
     encoders = {name: encoder(f"{title}_{name}", base, changes, data) for name, changes in family.items()}
     truth = {name: few_shot_accuracy(pool.embed(each), labels) for name, each in encoders.items()}
     measured = {name: resampled(each, pool, data) for name, each in encoders.items()}
-    ranked = sorted(truth, key=truth.__getitem__)
+    ranked, kind = sorted(truth, key=truth.__getitem__), data.spec.kind
     print(f"{title}, {drawn_from(pool)} of {len(pool)}:", ", ".join(f"{name} {truth[name]:.1f}" for name in ranked))
     covered = [coverage(measured[ours], measured[theirs], pool) for ours, theirs in itertools.pairwise(ranked)]
     print(f"  the interval covers: {np.mean(covered):.1%}, and {min(covered):.1%} for the worst pair")
@@ -166,7 +166,9 @@ def study(title: str, base: Config, family: Family) -> None:
         pairs = [(a, b) for a, b in itertools.permutations(ranked, 2) if low < truth[a] - truth[b] <= high]
         draws = range(min(COMPARISONS, math.ceil(4 * COMPARISONS / max(1, len(pairs)))))
         wins = {
-            (a, b): np.mean([gain_check(measured[a](n).gain_over(measured[b](n))).result == "pass" for n in draws])
+            (a, b): np.mean(
+                [gain_check(measured[a](n).gain_over(measured[b](n), kind)).result == "pass" for n in draws]
+            )
             for a, b in pairs
         }
         if wins:

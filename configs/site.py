@@ -14,6 +14,7 @@ from jepaflow.configs.section import Encoding, Section
 from jepaflow.configs.sharding import check_url
 from jepaflow.configs.signals import Channels, Polarity, TimeColumn, TimeUnit
 from jepaflow.configs.support.errors import LATER, InputError
+from jepaflow.configs.training import DEVICES
 from jepaflow.configs.yaml_reader import read_yaml
 
 # A site's name is a folder in the bucket, and stands in its access policy.
@@ -56,7 +57,7 @@ class SiteSource(SourceConfig):
 
 
 class SiteTraining(Section):
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: str = Field("auto", pattern=DEVICES)
     ranks: PositiveInt = 1
 
 

@@ -7,6 +7,8 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveIn
 
 from jepaflow.configs.section import Section
 
+DEVICES = r"^(auto|cpu|mps|cuda(:\d+)?)$"
+
 
 class TrainConfig(Section):
     steps: PositiveInt = Field(3000, description="Optimizer steps, counted over all sites.")
@@ -24,9 +26,7 @@ class TrainConfig(Section):
     warmup: float = Field(0.05, ge=0, le=1, description="The share of the run over which the learning rate rises.")
     final_lr_ratio: float = Field(0.01, ge=0, le=1, description="Where the cosine decay ends, as a share of `lr`.")
     clip: PositiveFloat | None = Field(3.0, description="The largest gradient norm; null for no clipping.")
-    device: str = Field(
-        "auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="`auto`, `cpu`, `mps`, `cuda[:N]`."
-    )
+    device: str = Field("auto", pattern=DEVICES, description="`auto`, `cpu`, `mps`, `cuda[:N]`.")
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="`auto` is mixed bfloat16 where the device computes in it."
     )

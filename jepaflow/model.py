@@ -20,6 +20,7 @@ from jepaflow.tasks.evaluation.multi_label import MultiLabel
 from jepaflow.tasks.evaluation.novelty import embed_with_features, is_much
 from jepaflow.tasks.registry.card import StoredModel
 from jepaflow.tasks.registry.versions import load_model
+from jepaflow.tasks.training.device import choose_device
 from jepaflow.tasks.verification.champion import FILTER_KEYS
 
 logger = logging.getLogger(__name__)
@@ -34,8 +35,8 @@ class Model:
     `targets` maps each label that it predicts to its classes, in the order of `probabilities`; a number has none.
     """
 
-    def __init__(self, stored: StoredModel, on_file: OnFile | None = None) -> None:
-        self._stored, self._on_file = stored, on_file
+    def __init__(self, stored: StoredModel, on_file: OnFile | None = None, device: str = "auto") -> None:
+        self._stored, self._on_file, self._device = stored, on_file, choose_device(device, "--device")
         self.weights_hash = stored.card.weights_hash
         self.encoder = stored.card.encoder
         self.pooling = stored.card.pooling
@@ -65,11 +66,11 @@ class Model:
 
     def chunks(self, source: Source, *, signal: str | None = None) -> Iterator[Columns]:
         """`embed`, a few hundred rows at a time: `embeddings`, `tokens`, `names`, and the times of windows."""
-        card, embedder = self._stored.card, self._stored.embedder(signal)
+        card, embedder = self._stored.card, self._stored.embedder(signal).to(self._device)
         for chunk in read_inputs(source, card.spec, card.config.data, embedder.channels, self._on_file):
             with inference():
-                embeddings, tokens = embedder(torch.from_numpy(chunk.x))
-            yield {"embeddings": embeddings.numpy(), "tokens": tokens.numpy(), **chunk.columns}
+                embeddings, tokens = embedder(torch.from_numpy(chunk.x).to(self._device))
+            yield {"embeddings": embeddings.cpu().numpy(), "tokens": tokens.cpu().numpy(), **chunk.columns}
 
     def predictions(self, source: Source, *, target: str | None = None, whole: bool = False) -> Iterator[Columns]:
         """`predict`, a few hundred rows at a time. It ends by logging a warning if much was unfamiliar."""
@@ -93,7 +94,7 @@ class Model:
             )
 
     def _with_familiarity(self, source: Source) -> Iterator[Columns]:
-        card, embedder = self._stored.card, self._stored.embedder(None)
+        card, embedder = self._stored.card, self._stored.embedder(None).to(self._device)
         for chunk in read_inputs(source, card.spec, card.config.data, embedder.channels, self._on_file):
             embeddings, features = embed_with_features(embedder, torch.from_numpy(chunk.x))
             familiarity, flags = np.full((2, len(embeddings)), np.nan, np.float32)
@@ -115,12 +116,12 @@ def _averaged(chunks: Iterable[Columns]) -> Iterator[Columns]:
         yield {"names": np.array([name]), "wholes": np.array([name]), **means}
 
 
-def load(model: str | os.PathLike[str], *, set: Overrides = ()) -> Model:
+def load(model: str | os.PathLike[str], *, set: Overrides = (), device: str = "auto") -> Model:
     """`model` is an MLflow model URI, such as `models:/digits@champion`; `hf:ID`; or an exported safetensors.
 
-    `set` says how the input's files are read, as in `{"data.range": [0, 4095]}`.
+    `set` says how the input's files are read, as in `{"data.range": [0, 4095]}`. `device` is as `train.device`.
     """
-    return Model(with_input_keys(load_model(os.fspath(model)), set))
+    return Model(with_input_keys(load_model(os.fspath(model)), set), device=device)
 
 
 def with_input_keys(stored: StoredModel, overrides: Overrides) -> StoredModel:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from jepaflow.configs.model import ViewsConfig
 from jepaflow.models.channel_groups import MOTION, channel_groups
 from jepaflow.models.inputs import InputSpec
+from jepaflow.models.upload import upload
 
 # A power of exactly 0 takes a slow path on CPUs.
 DARKEST = 1e-4
@@ -19,7 +20,7 @@ def image_views(images: Tensor, config: ViewsConfig, generator: Generator, windo
     views = images.repeat(config.count, 1, 1, 1)
     height, width = (min(side, window or side) for side in images.shape[2:])
     shown = torch.tensor([width / images.shape[3], height / images.shape[2]])
-    affine = _random_affine(len(views), shown, config, generator).to(views.device)
+    affine = upload(_random_affine(len(views), shown, config, generator), views.device)
     with torch.autocast(views.device.type, enabled=False):
         grid = _grid(affine, height, width)
         views = functional.grid_sample(views, grid, padding_mode="reflection", align_corners=False)
@@ -59,13 +60,13 @@ def _random_affine(count: int, shown: Tensor, config: ViewsConfig, generator: Ge
 def _recolour(views: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
     count, channels = views.shape[:2]
     if config.gamma:
-        exponent = _between(config.gamma, generator, count, 1, 1, 1).exp().to(views.device)
+        exponent = upload(_between(config.gamma, generator, count, 1, 1, 1).exp(), views.device)
         views = views.clamp_(min=DARKEST).log_().mul_(exponent).exp_()
     gain = 1 + _between(config.brightness, generator, count, 1, 1, 1)
     gain = gain * (1 + _between(config.colour, generator, count, channels, 1, 1))
-    views = views.mul_(gain.to(views.device))
+    views = views.mul_(upload(gain, views.device))
     if config.noise:
-        views = views.add_(torch.randn(views.shape, generator=generator).to(views.device), alpha=config.noise)
+        views = views.add_(upload(torch.randn(views.shape, generator=generator), views.device), alpha=config.noise)
     return views.clamp_(0, 1)
 
 
@@ -80,7 +81,9 @@ def retime(signals: Tensor, speed: Tensor, lead: Tensor) -> Tensor:
     """
     count, channels, length = signals.shape
     times = 2 * lead[..., None] / (length - 1) + speed[..., None] * torch.linspace(-1, 1, length)
-    grid = functional.pad(times.expand(count, channels, length).reshape(-1, 1, length, 1), (0, 1)).to(signals.device)
+    grid = upload(
+        functional.pad(times.expand(count, channels, length).reshape(-1, 1, length, 1), (0, 1)), signals.device
+    )
     with torch.autocast(signals.device.type, enabled=False):
         rows = signals.reshape(-1, 1, 1, length)
         return functional.grid_sample(rows, grid, padding_mode="reflection", align_corners=True).view(signals.shape)
@@ -102,11 +105,11 @@ def signal_view(
     view = retime(signals, speed, _uniform(config.shift * length, generator, count, 1 if aligned else channels))
     if config.echo:
         delay = torch.rand(count, channels, generator=generator) * LONGEST_ECHO_SECONDS * rate
-        gain = _uniform(config.echo, generator, count, channels, 1).to(view.device)
+        gain = upload(_uniform(config.echo, generator, count, channels, 1), view.device)
         echoed = torch.addcmul(view, gain, retime(view, torch.ones(()), -delay))
         view = functional.normalize(echoed, dim=-1) * view.norm(dim=-1, keepdim=True)
     if config.noise:
-        view = view.add(torch.randn(view.shape, generator=generator).to(view.device), alpha=config.noise)
+        view = view.add(upload(torch.randn(view.shape, generator=generator), view.device), alpha=config.noise)
     return view * signals.ne(0).any(-1, keepdim=True)
 
 
@@ -124,7 +127,7 @@ def sensor_view(signals: Tensor, speed: Tensor, config: ViewsConfig, spec: Input
 
 def kept_sensors(present: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
     """`present` [..., sensors] with each dropped at the chance `sensor_dropout`, unless that would leave none."""
-    kept = present & (torch.rand(present.shape, generator=generator) >= config.sensor_dropout).to(present.device)
+    kept = present & upload(torch.rand(present.shape, generator=generator) >= config.sensor_dropout, present.device)
     return torch.where(kept.any(-1, keepdim=True), kept, present)
 
 
@@ -139,10 +142,10 @@ def _with_motion(
     other = signals[torch.randperm(count, generator=generator)][:, moving]
     mix = torch.randn(count, channels, len(moving), generator=generator) / math.sqrt(len(moving))
     delay = torch.rand(count, channels, generator=generator) * LONGEST_ECHO_SECONDS * rate
-    added = retime(mix.to(other.device) @ other, torch.ones(()), -delay).to(other.dtype)
+    added = retime(upload(mix, other.device) @ other, torch.ones(()), -delay).to(other.dtype)
     added[:, moving] = other
     gain = _uniform(config.motion, generator, count, 1, 1).clamp(min=0)  # so half of the windows stay as they are
-    return torch.addcmul(signals, gain.to(other.device), added)
+    return torch.addcmul(signals, upload(gain, other.device), added)
 
 
 def _uniform(limit: float, generator: Generator, *shape: int) -> Tensor:

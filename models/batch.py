@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jepaflow.models.upload import upload
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -30,7 +32,7 @@ class Batch:
         )
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, tensors={name: tensor.to(device) for name, tensor in self.tensors.items()})
+        return replace(self, tensors={name: upload(tensor, device) for name, tensor in self.tensors.items()})
 
 
 class SampleSource(Protocol):

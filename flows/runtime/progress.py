@@ -21,7 +21,7 @@ def describe_plan(run: Run) -> list[str]:
     each = f"{environment.ranks} ranks of {threads}" if environment.ranks > 1 else threads
     where = {
         "remote": f"at remote sites (with {each})",
-        "ray": f"on Ray, on {environment.device} in {environment.precision} (with {each})",
+        "ray": f"on Ray, on {environment.device} (with {each})",
     }.get(
         config.runner.kind, f"on {environment.device} in {environment.precision} ({run.workers} at once, with {each})"
     )

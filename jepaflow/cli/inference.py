@@ -109,7 +109,15 @@ def _cells(values: np.ndarray) -> list[str]:
 
 
 def embed(
-    model: str, input: str, /, *, out: Path, tokens: bool = False, signal: str | None = None, set: Repeated = ()
+    model: str,
+    input: str,
+    /,
+    *,
+    out: Path,
+    tokens: bool = False,
+    signal: str | None = None,
+    set: Repeated = (),
+    device: str = "auto",
 ) -> Result:
     """Embed images or recordings with a registered or a published model.
 
@@ -127,6 +135,8 @@ def embed(
         For recordings: one group of channels alone, such as ppg.
     set
         KEY=VALUE, for how the input is read, such as data.range=[0,4095] or data.exclude=masks.
+    device
+        auto, the default, takes a GPU if there is one. Or cpu, mps, cuda or cuda:N.
     """
     check_destination(out, input)
     from jepaflow.model import Model, with_input_keys
@@ -134,7 +144,7 @@ def embed(
 
     stored, counter = with_input_keys(load_model(model), set), Counter()
     features, weights_hash = stored.embedder(signal).features, stored.card.weights_hash
-    chunks = counter.follow(Model(stored, counter.on_file).chunks(input, signal=signal))
+    chunks = counter.follow(Model(stored, counter.on_file, device).chunks(input, signal=signal))
     wanted = ({key: values for key, values in chunk.items() if tokens or key != "tokens"} for chunk in chunks)
     write_npz(out, wanted, weights_hash=weights_hash)
     data = {"out": str(out), "samples": counter.samples, "features": features, "weights_hash": weights_hash}
@@ -142,7 +152,15 @@ def embed(
 
 
 def predict(
-    model: str, input: str, /, *, out: Path, target: str | None = None, whole: bool = False, set: Repeated = ()
+    model: str,
+    input: str,
+    /,
+    *,
+    out: Path,
+    target: str | None = None,
+    whole: bool = False,
+    set: Repeated = (),
+    device: str = "auto",
 ) -> Result:
     """Label images or recordings with a registered model.
 
@@ -161,6 +179,8 @@ def predict(
         One row for each volume, DICOM series, tiled image or record, rather than for each of its samples.
     set
         KEY=VALUE, for how the input is read, such as data.range=[0,4095] or data.exclude=masks.
+    device
+        auto, the default, takes a GPU if there is one. Or cpu, mps, cuda or cuda:N.
     """
     check_destination(out, input)
     from jepaflow.configs.support.text import counted, printable
@@ -175,7 +195,9 @@ def predict(
     stored, counter = with_input_keys(load_model(model), set), Counter()
     head, findings = stored.predictor(target), stored.findings(target)
     write_csv(
-        out, counter.follow(Model(stored, counter.on_file).predictions(input, target=target, whole=whole)), head.classes
+        out,
+        counter.follow(Model(stored, counter.on_file, device).predictions(input, target=target, whole=whole)),
+        head.classes,
     )
     data = {
         "out": str(out),

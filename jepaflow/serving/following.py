@@ -29,21 +29,23 @@ class Version:
     modality: Modality
 
     @classmethod
-    def load(cls, uri: str, target: str | None) -> "Version":
+    def load(cls, uri: str, target: str | None, device: str) -> "Version":
         if uri.startswith(HUGGING_FACE):  # before it is downloaded
             raise published_has_no_head(uri)
         stored = load_model(uri)
         stored.predictor(target)  # refuses a model that only embeds
         stored.embedder(None)  # loads a frozen backbone now, and not in the first request
-        return cls(uri, Model(stored), target, modality_of(stored.card.spec.kind, stored.card.config.data))
+        return cls(
+            uri, Model(stored, device=device), target, modality_of(stored.card.spec.kind, stored.card.config.data)
+        )
 
 
 class Follower:
     """Where the alias cannot be read or its version cannot be served, the last good one stays, and is `stale`."""
 
-    def __init__(self, uri: str, target: str | None) -> None:
-        self._uri, self._registered = uri, bool(REGISTERED.fullmatch(uri))
-        self._version = Version.load(pinned(uri) if self._registered else uri, target)
+    def __init__(self, uri: str, target: str | None, device: str = "auto") -> None:
+        self._uri, self._device, self._registered = uri, device, bool(REGISTERED.fullmatch(uri))
+        self._version = Version.load(pinned(uri) if self._registered else uri, target, device)
         self._lock, self._check = threading.Lock(), threading.Thread()
         self._deadline = 0.0
         self._refused = ""
@@ -77,7 +79,7 @@ class Follower:
         self._refused = ""
         if uri != self._version.uri:
             try:
-                self._version = Version.load(uri, self._version.target)
+                self._version = Version.load(uri, self._version.target, self._device)
             except (InputError, IntegrityError):
                 self._refused = uri  # or every request would download it again
                 raise

@@ -16,7 +16,12 @@ SHUTDOWN_SECONDS = 10
 
 
 def serve(
-    model: str | os.PathLike[str], *, port: int = 8000, host: str = "127.0.0.1", target: str | None = None
+    model: str | os.PathLike[str],
+    *,
+    port: int = 8000,
+    host: str = "127.0.0.1",
+    target: str | None = None,
+    device: str = "auto",
 ) -> None:
     """Answer uploaded files with a model's predictions, as `jepaflow serve` does, until Ctrl-C."""
     token = os.environ.get(TOKEN) or None
@@ -29,7 +34,7 @@ def serve(
         from jepaflow.serving.app import make_app  # torch and MLflow, so only once the arguments are good
         from jepaflow.serving.following import Follower
 
-        follower = Follower(os.fspath(model), target)
+        follower = Follower(os.fspath(model), target, device)
         config = uvicorn.Config(
             make_app(follower, token),
             log_level="warning",

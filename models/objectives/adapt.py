@@ -20,6 +20,7 @@ from jepaflow.models.objectives.lejepa import sigreg
 from jepaflow.models.seeding import seed_for
 from jepaflow.models.statistics.distributed import shared
 from jepaflow.models.statistics.moments import Moments
+from jepaflow.models.upload import upload
 
 CHUNK = 256
 # Neighbours are sought within random blocks of this many samples, so that the search is linear in a site's size.
@@ -64,7 +65,9 @@ class Adapt(Objective):
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
         inputs, model = self._pair(batch, generator), self.config.model
         if self.training:
-            inputs = inputs + self.config.adapt.noise * torch.randn(inputs.shape, generator=generator).to(inputs)
+            inputs = inputs + self.config.adapt.noise * upload(
+                torch.randn(inputs.shape, generator=generator), inputs.device
+            ).to(inputs)
         outputs = self.encoder.network(inputs).float()
         invariance = (outputs - outputs.mean(0)).square().mean()
         gaussianity = sigreg(self._with_other_sites(outputs[0], generator), model.sigreg_directions, generator)
@@ -203,7 +206,7 @@ class Adapt(Objective):
             return outputs
         count = min(round(others.share * len(outputs)), len(outputs) - 1)
         drawn = others.mean + torch.randn(count, len(others.mean), generator=generator) @ others.root.T
-        return torch.cat([outputs[count:], self.encoder.network(drawn.to(outputs.device)).float()])
+        return torch.cat([outputs[count:], self.encoder.network(upload(drawn, outputs.device)).float()])
 
 
 def neighbours(features: Tensor, count: int) -> Tensor:

@@ -17,6 +17,7 @@ from jepaflow.models.masks import BlockMasks
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.objectives.ema import ema_momentum, follow, target_of
 from jepaflow.models.statistics.distributed import shared
+from jepaflow.models.upload import upload
 
 
 class Predictor(nn.Module):
@@ -59,8 +60,8 @@ class IJepa(Objective):
         images = image_views(batch.x, self.config.views.model_copy(update={"count": 1}), generator)[0]
         # In evaluation a batch shares one mask, or a prediction could be matched to its target by position alone.
         masks = self.masks.draw(len(batch) if self.training else 1, generator)
-        context = masks.context.to(images.device).expand(len(batch), -1)
-        targets = masks.targets.to(images.device).expand(len(batch), -1, -1)
+        context = upload(masks.context, images.device).expand(len(batch), -1)
+        targets = upload(masks.targets, images.device).expand(len(batch), -1, -1)
         prediction, target, features = shared(self._latents, images, context, targets)
         loss = functional.smooth_l1_loss(prediction, target)
         return Outcome(loss, {"prediction": loss}, prediction, target, features)

@@ -15,6 +15,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Outcome
 from jepaflow.models.objectives.cross_jepa import CrossJepa
 from jepaflow.models.objectives.latent_prediction import fill_in
+from jepaflow.models.upload import upload
 
 # From less than a pulse takes to reach the finger, to most of a beat.
 SHORTEST_LAG_MS, LONGEST_LAG_MS = 50.0, 500.0
@@ -47,7 +48,9 @@ class LaggedJepa(CrossJepa):
         windows = torch.cat([windows[:, :1], later_ppg], 1)
         targets = self.targets(windows)
 
-        condition = self.lag(sinusoids(lags[:, None].to(windows.device) / LAG_UNIT_MS, self.config.model.pred_width))
+        condition = self.lag(
+            sinusoids(upload(lags[:, None], windows.device) / LAG_UNIT_MS, self.config.model.pred_width)
+        )
         cross = self.across(windows, targets, self.asked, condition)
         mask = self.draw_masks(self.masks, windows, generator)
         within = functional.smooth_l1_loss(

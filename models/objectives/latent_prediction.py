@@ -15,6 +15,7 @@ from jepaflow.models.masks import SpanMasks
 from jepaflow.models.objectives.ema import ema_momentum, follow, target_of
 from jepaflow.models.objectives.two_signals import TwoSignals
 from jepaflow.models.statistics.distributed import shared
+from jepaflow.models.upload import upload
 
 
 class SignalPredictor(nn.Module):
@@ -75,7 +76,9 @@ class LatentPrediction(TwoSignals):
     def draw_masks(self, masks: SpanMasks, windows: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
         # In evaluation a batch shares one mask, or a prediction could be matched to its target by position alone.
         visible, hidden = masks.draw(len(windows) if self.training else 1, generator)
-        return visible.to(windows.device).expand(len(windows), -1), hidden.to(windows.device).expand(len(windows), -1)
+        return upload(visible, windows.device).expand(len(windows), -1), upload(hidden, windows.device).expand(
+            len(windows), -1
+        )
 
     def after_step(self, step: int, total_steps: int) -> float:
         momentum = ema_momentum(self.config.model, step, total_steps)

@@ -13,6 +13,7 @@ from jepaflow.models.encoders.registry import build_encoder
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.statistics.distributed import shared
+from jepaflow.models.upload import upload
 
 
 def build_projector(features: int, config: ModelConfig) -> nn.Sequential:
@@ -71,6 +72,6 @@ def sigreg(projections: Tensor, directions: int, generator: Generator) -> Tensor
     knots = torch.linspace(0, LAST_KNOT, KNOTS, device=device)
     gaussian = torch.exp(-knots.square() / 2)
     with torch.autocast(device.type, enabled=False):
-        angles = (projections.float() @ unit.to(device))[..., None] * knots
+        angles = (projections.float() @ upload(unit, device))[..., None] * knots
         gap = (angles.cos().mean(-3) - gaussian).square() + angles.sin().mean(-3).square()
         return 2 * projections.shape[-2] * torch.trapezoid(gap * gaussian, knots).mean()

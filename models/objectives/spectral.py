@@ -21,6 +21,7 @@ from jepaflow.models.objectives.base import Objective, Outcome, Precision
 from jepaflow.models.statistics.distributed import rank_count, shared
 from jepaflow.models.statistics.moments import Moments
 from jepaflow.models.statistics.spectrum import ridge_whitening
+from jepaflow.models.upload import upload
 
 # Added to a whitened column's variance, which is about 1 unless the column is dead.
 VARIANCE_FLOOR = 1e-8
@@ -119,7 +120,7 @@ class Spectral(Objective):
         return {"image": self.backbone}
 
     def _noised_twice(self, x: Tensor, alpha_bar: float, generator: Generator) -> Tensor:
-        noise = torch.randn(2, *x.shape, generator=generator).to(x.device)
+        noise = upload(torch.randn(2, *x.shape, generator=generator), x.device)
         return diffuse(x, noise, alpha_bar, self.backbone.normalise)
 
     @torch.no_grad()
@@ -135,6 +136,6 @@ class Spectral(Objective):
 
 
 def _outcome(agreement: Agreement, pair: Tensor, **terms: Tensor) -> Outcome:
-    a, b = (view.float().to(pair.device)[:, None] for view in agreement.standardise(pair))
-    terms = {name: value.float().to(pair.device) for name, value in (agreement.terms() | terms).items()}
+    a, b = (upload(view.float(), pair.device)[:, None] for view in agreement.standardise(pair))
+    terms = {name: upload(value.float(), pair.device) for name, value in (agreement.terms() | terms).items()}
     return Outcome(-terms["correlation"], terms, prediction=b, target=a, features=pair.chunk(2, 1)[0].float())

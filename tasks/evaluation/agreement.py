@@ -21,7 +21,7 @@ from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.data.prepared import SiteData
 from jepaflow.tasks.evaluation.cell_size import as_sent
 from jepaflow.tasks.evaluation.head import VARIANCE_FLOOR
-from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.pool import Pool, embedded
 from jepaflow.tasks.evaluation.scores import Gain, Scores, paired_gain
 from jepaflow.tasks.sharding.tensors import add_prefixes, strip_prefix
 
@@ -73,13 +73,17 @@ class Agreement:
         halves = paired_gain(f"{AGREEMENT} of halves", True, self.halves, untrained.halves)
         return max(self.overall_gain(untrained), halves, key=lambda gain: gain.interval[0])
 
-    def gain_over(self, theirs: "Agreement") -> Gain:
-        """Over a trained model: overall, unless that hides a clear loss in one of the two, and then the loss."""
-        for name in ("halves", "views"):
-            part = paired_gain(f"{AGREEMENT} of {name}", True, getattr(self, name), getattr(theirs, name))
-            if part.interval[1] < 0:
-                return part
-        return self.overall_gain(theirs)
+    def gain_over(self, theirs: "Agreement", kind: str = "image") -> Gain:
+        """Over a trained model: overall, unless that hides a clear loss in one of the two, and then the loss.
+
+        Signals go by their halves, since an encoder can learn to ignore a shift and noise, and nothing else.
+        """
+        halves, views = (
+            paired_gain(f"{AGREEMENT} of {name}", True, getattr(self, name), getattr(theirs, name))
+            for name in ("halves", "views")
+        )
+        losses = (part for part in (halves, views) if part.interval[1] < 0)
+        return next(losses, halves if kind == "signal" else self.overall_gain(theirs))
 
 
 def agreement_sums(versions: Tensor, groups: np.ndarray, site: SiteData) -> dict[str, Tensor]:
@@ -100,8 +104,8 @@ def embed_versions(embedder: Embedder, pool: Pool, rate: float | None) -> Tensor
     for start in range(0, len(pool), BATCH_SIZE):
         places = np.arange(start, min(start + BATCH_SIZE, len(pool)))
         batch = pool.batch(places)
-        for embedded, version in zip(embeddings, (*_views(batch, rate), *_halves(batch.x)), strict=True):
-            embedded[places] = embedder(version.to(device))[0].cpu().float()
+        for rows, version in zip(embeddings, (*_views(batch, rate), *_halves(batch.x)), strict=True):
+            rows[places] = embedded(embedder, version.to(device)).cpu().float()
     return embeddings
 
 

@@ -35,7 +35,7 @@ class LabelFreeComparison:
         store, sides = Store(self.scratch), ("ours", "theirs")
         ours, theirs = (Agreement.merged(parts_of(store, self._sums, f"{side}_agreement")) for side in sides)
         if ours and theirs:
-            return ours.gain_over(theirs)
+            return ours.gain_over(theirs, self.ours[0].spec.kind)
         if not self.ours[0].has_objective_of(self.theirs[0]):
             return None
         retrieval = (merge_held_out(parts_of(store, self._sums, side), 0)[1] for side in sides)

@@ -1,5 +1,6 @@
 """Samples of several sites read as one set, for what cannot be done from sums."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import methodcaller
@@ -16,6 +17,15 @@ from jepaflow.tasks.data.samples import Samples
 
 # A batch has at most so many samples and values. That is 16 images of 224 pixels, whose activations fit a small GPU.
 MAX_BATCH_SIZE, MAX_BATCH_VALUES = 128, 2_500_000
+
+
+def in_parts(network: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([network(part) for part in x.split(max(1, MAX_BATCH_VALUES // math.prod(x.shape[1:])))])
+
+
+def embedded(embedder: Embedder, x: torch.Tensor) -> torch.Tensor:
+    """Of any number of samples, within the memory of one batch."""
+    return in_parts(lambda part: embedder(part)[0], x)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import math
 import numpy as np
 import torch
 
-from jepaflow.models.embedder import Embedder
 from jepaflow.models.frozen.model import samples_a_second
 from jepaflow.models.objectives.distill import Distill
 from jepaflow.tasks.data.prepared import PreparedData
@@ -15,7 +14,7 @@ from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.head import EMBEDDING
 from jepaflow.tasks.evaluation.head_scores import ModelCost
 from jepaflow.tasks.evaluation.head_sums import Features
-from jepaflow.tasks.evaluation.pool import Pool
+from jepaflow.tasks.evaluation.pool import Pool, embedded
 from jepaflow.tasks.evaluation.probes import Embedded, Probing, as_labelled, labelled_pool
 
 BATCH_SIZE = 256
@@ -40,7 +39,7 @@ def student_and_teacher(candidate: Candidate, data: PreparedData, probing: Probi
             name=name,
             value=value,
             parameters=sum(parameter.numel() for parameter in model.parameters()),
-            samples_a_second=samples_a_second(functools.partial(_embed, model), spec, device),
+            samples_a_second=samples_a_second(functools.partial(embedded, model), spec, device),
         )
         for name, model, spec, value in zip(
             ("student", "teacher"), (student, served.to(device)), (data.spec, teacher.spec), values, strict=True
@@ -57,7 +56,3 @@ def _teacher_score(objective: Distill, candidate: Candidate, data: PreparedData,
     labelled = as_labelled(protocols, pool.column(lambda samples: samples.held_out))
     samples = Embedded.by(embed, pool, data, candidate.needs_standardising).with_labels(labelled)
     return cross_validate(samples, labelled.targets)[target].scores.mean
-
-
-def _embed(embedder: Embedder, x: torch.Tensor) -> torch.Tensor:
-    return embedder(x)[0]

@@ -13,6 +13,7 @@ from jepaflow.tasks.federation.screening.screen import screen
 from jepaflow.tasks.federation.site import train_site
 from jepaflow.tasks.run.description import Run, load_run
 from jepaflow.tasks.run.journal import Entry, RoundRecord, SiteReply, SiteRequest, read_journal
+from jepaflow.tasks.training.device import release_memory
 
 
 def train_in_turn(requests: Sequence[SiteRequest]) -> list[SiteReply]:
@@ -42,6 +43,7 @@ def run_rounds(
     yield record
     while not is_last(run, record):
         began = time.time()
+        release_memory(run.environment.device)
         requests, resting = round_requests(folder, run, read_journal(folder))
         entries = screen_updates(folder, [*ask_together(train_sites, requests, run.config.federation), *resting])
         yield (record := aggregate(folder, entries, traces, began))

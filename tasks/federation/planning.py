@@ -12,6 +12,7 @@ from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.federation.aggregators.registry import AGGREGATORS
 from jepaflow.tasks.federation.injection import SITE_FAULTS
 from jepaflow.tasks.run.description import Run
+from jepaflow.tasks.training.device import unusable_gpu
 from jepaflow.tasks.training.environment import current_environment
 from jepaflow.tasks.training.injection.registry import TRAINING_FAULTS
 from jepaflow.tasks.training.optimizers.base import OPTIMIZERS, SUBMISSION_PLANNER, is_submission
@@ -43,6 +44,8 @@ def plan_run(config: Config, data: PreparedData) -> Run:
         data = data.model_copy(update={"notes": (*data.notes, *notes)})
     else:
         resolve(config.train.optimizer, OPTIMIZERS, "train.optimizer")
+    if config.train.device == "auto" and config.runner.kind == "local" and (why := unusable_gpu()):
+        data = data.model_copy(update={"notes": (*data.notes, f"Device: the CPU. {why}")})
     steps = config.train.epochs * samples / config.train.batch_size if config.train.epochs else config.train.steps
     objective = build_objective(config, data.spec)
     return Run(

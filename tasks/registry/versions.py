@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from jepaflow.tasks.registry.published import load_published
 from jepaflow.tasks.registry.to_safetensors import load_export
 from jepaflow.tasks.remote.site_models import check_signature, delivered_to_sites, delivered_version
 from jepaflow.tasks.tracking.client import ignoring, mlflow_client, tracking_uri, workspace_uri
+from jepaflow.tasks.tracking.database import stored_version
 
 REGISTERED = re.compile(r"models:/([^/@]+)(?:@(.+)|/(\d+|latest))")
 LOGGED = re.compile(r"runs:/(\w+)/(.+)")
@@ -154,7 +156,10 @@ def _version_of_run(run_id: str) -> Any:
 
 
 def _opened(uri: str) -> contextlib.AbstractContextManager[Path]:
-    return contextlib.nullcontext(Path(uri)) if Path(uri).is_dir() else _downloaded(_source(uri))
+    folder, parts = Path(uri) if Path(uri).is_dir() else None, REGISTERED.fullmatch(uri)
+    if parts and tracking_uri() == workspace_uri() and not os.environ.get("MLFLOW_REGISTRY_URI"):
+        folder = stored_version(Workspace.current(), *parts.groups())
+    return contextlib.nullcontext(folder) if folder else _downloaded(_source(uri))
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ class Environment(Value):
     precision: str
     threads: int
     ranks: int = 1
+    gpus: int = 1
     processor: str
     torch_build: str
     release: str
@@ -30,5 +31,5 @@ def usable_cores() -> int:
 def sites_at_once(environment: Environment) -> int:
     """As many as fill the cores without oversubscribing them. One fills a GPU, and all of torchrun's ranks."""
     if environment.device != "cpu" or Torchrun.joined():
-        return 1
+        return environment.gpus if environment.ranks == 1 else 1
     return max(1, usable_cores() // (environment.threads * environment.ranks))

@@ -1,8 +1,9 @@
-"""The workspace's own MLflow database: following the workspace when it moves, and saying when it is damaged."""
+"""What is done to the workspace's own MLflow database without MLflow."""
 
 import contextlib
 import sqlite3
 from collections.abc import Iterator
+from pathlib import Path
 
 from jepaflow.configs.support.errors import IntegrityError
 from jepaflow.configs.support.files import is_damaged
@@ -14,6 +15,10 @@ OTHER_HOMES = """
     select distinct artifact_location from experiments join experiment_tags using (experiment_id)
     where key = 'mlflow.experimentKind' and artifact_location like 'file://%/artifacts' and artifact_location != ?
     and artifact_location not in (select rtrim(value, '/') from params where key = 'tracking.artifacts')
+"""
+VERSION = """
+    select run_id, source from model_versions where name = :name and current_stage != 'Deleted_Internal' and version =
+    coalesce(:number, (select version from registered_model_aliases where name = :name and alias = :alias))
 """
 # MLflow stores absolute URIs, and has no call that changes them.
 URI_COLUMNS = (
@@ -36,6 +41,20 @@ def follow_move(workspace: Workspace) -> None:
                     f"where instr({column} || '/', :old || '/') = 1",
                     {"home": home, "old": old},
                 )
+
+
+def stored_version(workspace: Workspace, name: str, alias: str | None, number: str | None) -> Path | None:
+    """The folder of a version that is in the workspace. Importing MLflow takes as long as importing torch."""
+    if not workspace.mlflow_database.exists():
+        return None
+    with (
+        contextlib.suppress(sqlite3.Error),  # MLflow then says what is wrong
+        contextlib.closing(sqlite3.connect(workspace.mlflow_database, BUSY_SECONDS)) as database,
+    ):
+        for run, source in database.execute(VERSION, {"name": name, "alias": alias, "number": number}):
+            folder = workspace.mlflow_artifacts / str(run) / "artifacts" / "model"
+            return folder if source == folder.as_uri() and folder.is_dir() else None
+    return None
 
 
 def check_header(workspace: Workspace) -> None:

@@ -13,7 +13,7 @@ from jepaflow.models.batch import Batch, SampleSource
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective, Precision
 from jepaflow.tasks.training.batches import SampleOrder
-from jepaflow.tasks.training.device import autocast
+from jepaflow.tasks.training.device import autocast, choose_precision
 from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.optimizers.base import SUBMISSION, build_optimizer, is_submission
 from jepaflow.tasks.training.schedule import learning_rate
@@ -73,7 +73,7 @@ def assemble(
     """`objective` is on its device already. `heartbeat` is called before each batch."""
     device = next(objective.parameters()).device
     order = SampleOrder(len(samples), batch_size or config.train.batch_size, seeds.order)
-    casting, batches = autocast(precision, device), objective.training_batches(samples)
+    casting, batches = autocast(choose_precision(precision, device), device), objective.training_batches(samples)
 
     def batch(step: int) -> Batch:
         heartbeat()

@@ -3,26 +3,58 @@
 import ctypes
 import functools
 import platform
+import re
 
 import torch
 
 from jepaflow.configs.support.errors import InputError
+from jepaflow.configs.training import DEVICES
 from jepaflow.models.objectives.base import Precision
 
+# Set in a worker process. Workers that run at once have different numbers, and so take different GPUs.
+_worker_number: int | None = None
 
-def choose_device(setting: str) -> torch.device:
-    gpus, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
+
+def number_this_worker(number: int) -> None:
+    global _worker_number
+    _worker_number = number
+
+
+def choose_device(setting: str, key: str = "train.device") -> torch.device:
+    """A GPU counts only if torch can use it, which it cannot with a driver that is too old."""
+    found = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if setting == "auto":
-        return torch.device("cuda" if gpus else "mps" if has_mps else "cpu")
+        return _own_gpu(found)
+    if not re.fullmatch(DEVICES, setting):
+        raise InputError(f"{key}: {setting!r} is unknown. Choose auto, cpu, mps, cuda or cuda:N.")
     device = torch.device(setting)
-    if (device.type == "cuda" and (device.index or 0) >= gpus) or (device.type == "mps" and not has_mps):
-        raise InputError(f"train.device: this machine has no {setting}. Set it to auto or cpu.")
-    return device
+    if device.type != "cpu" and (device.type != found.type or (device.index or 0) >= torch.accelerator.device_count()):
+        raise InputError(f"{key}: {unusable_gpu() or f'this machine has no {setting}.'} Set it to auto or cpu.")
+    return _own_gpu(device)
+
+
+def unusable_gpu() -> str | None:
+    if torch.cuda.device_count() and not torch.cuda.is_available():
+        return f"This machine has a GPU that torch {torch.__version__} cannot use. Its driver is probably too old."
+    return None
 
 
 def device_here(name: str) -> torch.device:
     """A run's device, or the CPU in a process that has no GPU, as may be on a cluster."""
-    return torch.device("cpu" if name.startswith("cuda") and not torch.cuda.is_available() else name)
+    return _own_gpu(torch.device("cpu" if name.startswith("cuda") and not torch.cuda.is_available() else name))
+
+
+def _own_gpu(device: torch.device) -> torch.device:
+    if device.type != "cuda" or device.index is not None or not _worker_number:
+        return device
+    torch.cuda.set_device(index := _worker_number % torch.cuda.device_count())
+    return torch.device("cuda", index)
+
+
+def release_memory(name: str) -> None:
+    """torch keeps what a process has freed, and the coordinator shares its GPU with a site."""
+    if device_here(name).type in ("cuda", "mps"):
+        torch.get_device_module(name).empty_cache()
 
 
 def choose_precision(setting: str, device: torch.device) -> str:

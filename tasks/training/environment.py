@@ -17,10 +17,12 @@ from jepaflow.tasks.training.device import choose_device, choose_precision, devi
 
 def current_environment(config: Config, sites_a_round: int) -> Environment:
     device = _sites_device(config)
-    ranks = _ranks(config, device)
+    ranks, on_ray = _ranks(config, device), config.runner.kind == "ray"
     return Environment(
         device=str(device),
-        precision=choose_precision(config.train.precision, device),
+        # On Ray, each node chooses for its own hardware.
+        precision=config.train.precision if on_ray else choose_precision(config.train.precision, device),
+        gpus=1 if on_ray or str(device) != "cuda" else max(1, torch.cuda.device_count()),
         threads=config.train.threads or _default_threads(ranks * (1 if Torchrun.joined() else sites_a_round)),
         ranks=ranks,
         processor=torch.cuda.get_device_name(device) if device_here(str(device)).type == "cuda" else _cpu_name(),

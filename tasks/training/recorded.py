@@ -14,6 +14,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.training import Injection
 from jepaflow.models.batch import Batch, SampleSource
 from jepaflow.models.objectives.base import Objective, Outcome
+from jepaflow.tasks.faults.recording.layers import as_floats
 from jepaflow.tasks.faults.recording.recorder import Recorder
 from jepaflow.tasks.faults.recording.representation import mean_cosine
 from jepaflow.tasks.faults.recording.split import duplicates
@@ -31,6 +32,9 @@ MIN_PERIOD, VALIDATIONS, MAX_PERIOD = 50, 8, 500
 VALIDATION_SAMPLES = 120
 # The search for duplicates reads at most this many training samples or values, and a quarter as many held-out ones.
 MAX_SAMPLES, MAX_VALUES = 4096, 2**24
+
+# Tensors stay on their device until the round ends.
+Curves = dict[str, list[float | Tensor]]
 
 
 @dataclass(frozen=True)
@@ -79,19 +83,21 @@ def train_recorded(
     training = inject_faults(training, faults, config, train, holdout)
     recorder = Recorder(objective, training.optimizer.inner, steps.start, _ema_weights(objective))
     training = replace(training, optimizer=_BeforeClipping(training.optimizer, recorder))
-    curves: dict[str, list[float]] = defaultdict(list)
+    curves: Curves = defaultdict(list)
     seen: list[tuple[Tensor, Tensor]] = []
     error = None
     try:
         recorder.begin()
         for step in loop.train(training, steps):
             seen.append((step.batch.ids, step.batch.groups))
-            if not math.isfinite(_record(step, recorder, curves)):
+            _record(step, recorder, curves)
+            if recorder.broken:
                 break
             if validation_due(step.number, training.total_steps) and len(holdout) > 1:
                 recorder.validation(validate(training, holdout, step.batch))
             if step.number + 1 in steps:
                 recorder.begin()
+        recorder.read_losses()
         loop.prepare_for_evaluation(training, steps.stop)
     except Exception as raised:
         error = recorder.crashed(raised)
@@ -113,8 +119,8 @@ def _ema_weights(objective: Objective) -> list[Tensor]:
     return [weight for name in objective.ema_modules for weight in objective.get_submodule(name).parameters()]
 
 
-def _record(step: Step, recorder: Recorder, curves: dict[str, list[float]]) -> float:
-    outcome, loss = step.outcome, step.outcome.loss.item()
+def _record(step: Step, recorder: Recorder, curves: Curves) -> None:
+    outcome, loss = step.outcome, step.outcome.loss.detach().reshape(())
     recorder.end(loss, [step.batch.x], None, outcome.features, outcome.prediction, outcome.target)
     curves["loss"].append(loss)
     if not math.isnan(recorder.lr):
@@ -122,19 +128,18 @@ def _record(step: Step, recorder: Recorder, curves: dict[str, list[float]]) -> f
     if step.number % COSINE_PERIOD == 0 or not curves["cosine"]:
         curves["cosine"].append(mean_cosine(outcome.prediction, outcome.target))
     for name, term in outcome.terms.items():
-        curves[name].append(term.item())
+        curves[name].append(term.detach().reshape(()))
     if step.ema_momentum is not None:
         curves["ema_rate"].append(step.ema_momentum)
-    return loss
 
 
-def _means(curves: dict[str, list[float]], trace: Trace) -> dict[str, float]:
+def _means(curves: Curves, trace: Trace) -> dict[str, float]:
     for snapshot in trace.snapshots:
         curves["grad_norm"].append(math.hypot(*(layer.grad_norm or 0.0 for layer in snapshot.layers.values())))
         if snapshot.representation:
             curves["feature_variance"].append(snapshot.representation.variance)
             curves["effective_rank"].append(snapshot.representation.effective_rank)
-    return {name: sum(values) / len(values) for name, values in curves.items()}
+    return {name: sum(as_floats(values)) / len(values) for name, values in curves.items()}
 
 
 def validation_due(step: int, total_steps: int) -> bool:

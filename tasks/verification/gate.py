@@ -133,7 +133,7 @@ def _finite(weights: Mapping[str, Tensor]) -> Check:
 def encoder_moved(encoder: nn.Module, start: nn.Module) -> Check:
     """The mean angle of its weight matrices from their initial values. One that began at zero has no angle."""
     weights = zip(encoder.parameters(), start.parameters(), strict=True)
-    pairs = [(now, then) for now, then in weights if now.ndim > 1 and then.any()]
+    pairs = [(now.cpu(), then.cpu()) for now, then in weights if now.ndim > 1 and then.any()]
     cosines = [torch.cosine_similarity(now.flatten().double(), then.flatten().double(), 0) for now, then in pairs]
     angle = sum(float(cosine.clamp(-1, 1).acos()) for cosine in cosines) / max(1, len(cosines))
     reason = f"The encoder's own weights rotated by {angle:.2g} radians in training, and must reach {MIN_ANGLE}."

@@ -2,6 +2,7 @@
 
 A fork server imports torch once, and forks a worker whenever the coordinator sends it a socket, so replacing a dead
 worker takes milliseconds. When the coordinator's channel closes, the fork server kills its whole process group.
+On macOS, where forking is unsafe, each worker is a new process.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import importlib
 import os
 import signal
 import socket
+import sys
 import threading
 import traceback
 import typing
@@ -28,6 +30,7 @@ from jepaflow.tasks.run.jobs import JOBS, job_function
 
 # With OpenMP's default spinning, a site whose threads must share their cores with another job runs ten times slower.
 THREAD_SETTINGS = {"GOMP_SPINCOUNT": "5000", "OPENBLAS_NUM_THREADS": "1"}
+FORKS = sys.platform == "linux"
 
 
 class LocalExecutor:
@@ -40,13 +43,15 @@ class LocalExecutor:
         self._watchdog = Watchdog()
         self._slots = threading.Semaphore(1)
         self._closed = False
-        self._fork_server = self._start_fork_server()
+        self._numbers: dict[Channel, int] = {}
+        self._children = [self._start("fork_server")] if FORKS else []
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        self._fork_server.close()
+        for child in self._children:
+            child.close()
         for _, worker in self._idle:
             worker.close()
 
@@ -59,7 +64,8 @@ class LocalExecutor:
 
     def start(self, job: str, request: str) -> Generator[Message, None, None]:
         """The messages of a job in a worker. Closing this before its last message kills the worker."""
-        return self._messages(*self._take_worker(), {"job": job, "request": request})
+        pid, worker = self._take_worker()
+        return self._messages(pid, worker, {"job": job, "request": request, "worker": self._numbers[worker]})
 
     def _messages(self, pid: int, worker: Channel, call: Message) -> Generator[Message, None, None]:
         try:
@@ -87,26 +93,37 @@ class LocalExecutor:
                 if not worker.poll():  # an idle worker's channel is readable only if it died
                     return pid, worker
                 worker.close()
-            if not self._fork_server.is_alive():
-                self._fork_server = self._start_fork_server()
-            ours, theirs = socket.socketpair()
-            with theirs:
-                send_handle(self._fork_server.channel, theirs.fileno(), self._fork_server.process.pid)
-            worker = Channel(ours.detach())
+            worker = self._forked() if FORKS else self._spawned()
+            self._numbers = {each: number for each, number in self._numbers.items() if not each.closed}
+            self._numbers[worker] = min(set(range(len(self._numbers) + 1)) - set(self._numbers.values()))
             try:
                 return worker.recv()["pid"], worker
             except (EOFError, ConnectionError):
                 raise RuntimeError("a site's worker process did not start; its own error is above") from None
 
-    def _start_fork_server(self) -> Child:
-        return Child(python_command(f"{__name__}:fork_server"), THREAD_SETTINGS | os.environ | self._environment)
+    def _forked(self) -> Channel:
+        if not self._children[0].is_alive():
+            self._children = [self._start("fork_server")]
+        ours, theirs = socket.socketpair()
+        with theirs:
+            send_handle(self._children[0].channel, theirs.fileno(), self._children[0].process.pid)
+        return Channel(ours.detach())
+
+    def _spawned(self) -> Channel:
+        self._children = [*filter(Child.is_alive, self._children), self._start("run_jobs")]
+        return self._children[-1].channel
+
+    def _start(self, function: str) -> Child:
+        return Child(python_command(f"{__name__}:{function}"), THREAD_SETTINGS | os.environ | self._environment)
 
 
 def local_executor(config: Config) -> LocalExecutor:
     return LocalExecutor()
 
 
-def _run_jobs(coordinator: Channel) -> None:
+def run_jobs(coordinator: Channel) -> None:
+    from jepaflow.tasks.training.device import number_this_worker  # torch, which the coordinator loads later
+
     sending = threading.Lock()
 
     def send(**message: Any) -> None:
@@ -115,7 +132,11 @@ def _run_jobs(coordinator: Channel) -> None:
 
     send(pid=os.getpid())
     while True:
-        call = coordinator.recv()
+        try:
+            call = coordinator.recv()
+        except EOFError:
+            return
+        number_this_worker(call["worker"])
         job = job_function(call["job"])
         try:
             request = typing.get_type_hints(job)["request"].model_validate_json(call["request"])
@@ -144,7 +165,7 @@ def fork_server(parent: Channel) -> None:
                     try:
                         parent.close()
                         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                        _run_jobs(coordinator)
+                        run_jobs(coordinator)
                     finally:
                         os._exit(0)
     os.killpg(0, signal.SIGKILL)

@@ -26,6 +26,7 @@ from jepaflow.models.statistics.spectrum import (
     principal_axes,
 )
 from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.evaluation.pool import embedded
 
 # Enough rows that their outer products cost more than merging them does.
 CHUNK = 256
@@ -82,8 +83,8 @@ def spectral_sums(
     for batch in samples.batches(CHUNK, rows):
         generator = torch.Generator().manual_seed(seed_for(config.seed, "spectral views", int(batch.ids[0])))
         batch = batch.to(device)
-        views = torch.stack([embedder(view)[0] for view in objective.views(batch, generator)])
-        total += FeatureMoments.of(count_sketch(embedder(batch.x)[0], width), count_sketch(views, width))
+        views = torch.stack([embedded(embedder, view) for view in objective.views(batch, generator)])
+        total += FeatureMoments.of(count_sketch(embedded(embedder, batch.x), width), count_sketch(views, width))
     return total.tensors()
 
 

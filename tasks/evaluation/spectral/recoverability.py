@@ -1,5 +1,6 @@
 """Recoverability: the share of each label that a linear read-out recovers, at each level of input noise."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from jepaflow.models.statistics.moments import Moments
 from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.cell_size import in_large_cell
+from jepaflow.tasks.evaluation.pool import embedded, in_parts
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES
 from jepaflow.tasks.evaluation.spectral.attributes import (
     MAX_CLASSES,
@@ -188,14 +190,15 @@ def _chunks(folds: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 def _along_noise(embedder: Embedder, batch: Batch, config: Config) -> Iterator[Tensor]:
     """Features at each level. A sample's ε follows from its id: the same at every level, site and model."""
-    yield embedder(batch.x)[0]
+    yield embedded(embedder, batch.x)
     generator, noise = torch.Generator(), torch.empty(batch.x.shape)
     for sample, key in zip(noise, batch.ids.tolist(), strict=True):
         sample.normal_(generator=generator.manual_seed(seed_for(config.seed, "noise", key)))
     noise = noise.to(batch.x.device)
     for timestep in _timesteps(config):
         alpha_bar = alpha_bars(config.spectral.schedule)[timestep]
-        yield embedder.embed_noisy(diffuse(batch.x, noise, alpha_bar, embedder.normalise), alpha_bar)
+        noisy = diffuse(batch.x, noise, alpha_bar, embedder.normalise)
+        yield in_parts(functools.partial(embedder.embed_noisy, alpha_bar=alpha_bar), noisy)
 
 
 def _merged(first: Cells, second: Cells) -> Cells:

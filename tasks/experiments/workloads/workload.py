@@ -27,7 +27,7 @@ from jepaflow.tasks.evaluation.protocol import Protocol
 from jepaflow.tasks.experiments.algoperf.facade import set_dropout
 from jepaflow.tasks.experiments.workloads.splits import Split, Splits, real_splits
 from jepaflow.tasks.training.assembly import Seeds, assemble
-from jepaflow.tasks.training.device import choose_device, choose_precision
+from jepaflow.tasks.training.device import choose_device
 from jepaflow.tasks.training.loop import Training
 from jepaflow.tasks.training.recorded import in_eval_mode
 
@@ -91,7 +91,7 @@ class Workload:
     def training(self) -> Training:
         """From the start. It seeds torch's own generator, which dropout draws from."""
         config, splits, device = self.config, self.splits, choose_device(self.config.train.device)
-        objective, precision = self.untrained(config.seed).to(device), choose_precision(config.train.precision, device)
+        objective, precision = self.untrained(config.seed).to(device), config.train.precision
         seeds = Seeds(seed_for(config.seed, "order"), seed_for(config.seed, "views"), config.seed)
         torch.manual_seed(seed_for(config.seed, "dropout"))
         return assemble(

@@ -28,9 +28,11 @@ def _rows(parameter: Tensor) -> Tensor:
     return _real(parameter[::stride] if stride > 1 else parameter)
 
 
-def _floats(scalars: list[Tensor]) -> list[float]:
+def as_floats(values: Sequence[float | Tensor]) -> list[float]:
     """One transfer from the device, not one for each number."""
-    return torch.stack(_beside(scalars, scalars[:1] * len(scalars))).tolist() if scalars else []
+    scalars = [value for value in values if isinstance(value, Tensor)]
+    read = iter(torch.stack(_beside(scalars, scalars[:1] * len(scalars))).tolist() if scalars else ())
+    return [next(read) if isinstance(value, Tensor) else value for value in values]
 
 
 def _beside(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
@@ -39,7 +41,7 @@ def _beside(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
 
 
 def _norms(tensors: list[Tensor]) -> list[float]:
-    return _floats(list(torch._foreach_norm(tensors))) if tensors else []
+    return as_floats(list(torch._foreach_norm(tensors))) if tensors else []
 
 
 class LayerProbe:
@@ -73,7 +75,7 @@ class LayerProbe:
         after = [_rows(parameter) for parameter in self._parameters.values()]
         moves = _norms(list(torch._foreach_sub(after, _beside(self._before, after)))) if after else []
         weights = [_in_memory_order(_real(parameter)) for parameter in self._parameters.values()]
-        summaries = _floats([value for weight in weights for value in (weight.sum(), *weight.aminmax())])
+        summaries = as_floats([value for weight in weights for value in (weight.sum(), *weight.aminmax())])
         measured = zip(self._parameters.items(), weights, _norms(weights), moves, _norms(self._before), strict=True)
         layers = {}
         for index, ((name, parameter), weight, norm, move, before) in enumerate(measured):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from jepaflow.tasks.faults import trace as limits
 from jepaflow.tasks.faults.recording.activity import Activity
-from jepaflow.tasks.faults.recording.layers import GradientFlow, LayerProbe
+from jepaflow.tasks.faults.recording.layers import GradientFlow, LayerProbe, as_floats
 from jepaflow.tasks.faults.recording.loop import LoopProbe
 from jepaflow.tasks.faults.recording.representation import EmaProbe, describe
 from jepaflow.tasks.faults.trace import Break, Crash, Overlap, Point, Snapshot, Trace, Validation, thin
@@ -60,6 +60,17 @@ MAX_WAIT_STEPS = 64
 MAX_MESSAGE_LENGTH = 400
 
 
+class _Unread(NamedTuple):
+    """A step, whose loss may still be on a GPU."""
+
+    step: int
+    lr: float
+    counts: tuple[bool, ...]
+    loss: float | Tensor
+    inputs: Iterable[Tensor]
+    output: Tensor | None
+
+
 class Recorder:
     """Call `begin` before each step and `end` after it. It only reads: no weight, gradient or random state changes."""
 
@@ -86,6 +97,7 @@ class Recorder:
         self._waited = 0
         self._eval_modules: tuple[str, ...] = ()
         self._idle_norms: tuple[str, ...] = ()
+        self._unread: list[_Unread] = []
         self._points: list[Point] = []
         self._snapshots: list[Snapshot] = []
         self._validations: list[Validation] = []
@@ -131,32 +143,49 @@ class Recorder:
 
     def end(
         self,
-        loss: float,
+        loss: float | Tensor,
         inputs: Iterable[Tensor] = (),
         output: Tensor | None = None,
         features: Tensor | None = None,
         prediction: Tensor | None = None,
         target: Tensor | None = None,
     ) -> None:
-        """`inputs` and `output` are read only when the loss stops being finite; the rest only for a snapshot."""
+        """`inputs` and `output` are read only when the loss stops being finite; the rest only for a snapshot.
+
+        Reading a loss that is on a GPU waits for it. So that is done at snapshots, and every PERIOD steps.
+        """
         updates, stale, discarded = self._flow.take()
-        broken = not math.isfinite(loss)
-        if broken and not (self._points and self._points[-1].non_finite):
-            self._note_break(inputs, output)
-        counts = broken, updates > 0, stale, discarded, updates > 0 and bool(self._idle_norms)
-        self._points.append(Point(self.step, 1, math.nan if broken else loss, self.lr, *map(int, counts)))
-        if len(self._points) > limits.MAX_POINTS:
-            self._points = list(thin(self._points, limits.MAX_POINTS, Point.merged))
+        counts = updates > 0, stale, discarded, updates > 0 and bool(self._idle_norms)
+        self._unread.append(_Unread(self.step, self.lr, counts, loss, inputs, output))
+        if self._probe or self.step % PERIOD == 0 or not isinstance(loss, Tensor) or loss.is_cpu:
+            self.read_losses()
         self._waited += 1
-        if self._probe and (updates or discarded or broken or self._waited >= MAX_WAIT_STEPS):
+        if self._probe and (updates or discarded or self.broken or self._waited >= MAX_WAIT_STEPS):
             self._snapshot(self._probe, updates, features, prediction, target)
-        self._schedule.observe(self.step, loss, self.lr)
         self.step += 1
 
-    def _note_break(self, inputs: Iterable[Tensor], output: Tensor | None) -> None:
-        bad = max((int((~tensor.isfinite()).sum()) for tensor in inputs), default=0)
+    @property
+    def broken(self) -> bool:
+        """Whether the last loss that was read is not finite."""
+        return bool(self._points and self._points[-1].non_finite)
+
+    def read_losses(self) -> None:
+        unread, self._unread = self._unread, []
+        for each, loss in zip(unread, as_floats([each.loss for each in unread]), strict=True):
+            broken = not math.isfinite(loss)
+            if broken and not self.broken:
+                self._note_break(each)
+            self._points.append(
+                Point(each.step, 1, math.nan if broken else loss, each.lr, *map(int, (broken, *each.counts)))
+            )
+            self._schedule.observe(self.step, loss, each.lr)
+        if len(self._points) > limits.MAX_POINTS:
+            self._points = list(thin(self._points, limits.MAX_POINTS, Point.merged))
+
+    def _note_break(self, at: _Unread) -> None:
+        bad, output = max((int((~tensor.isfinite()).sum()) for tensor in at.inputs), default=0), at.output
         largest = float(output.detach().abs().max()) if output is not None and output.numel() else None
-        noted = Break(step=self.step, bad_inputs=bad, largest_output=largest)
+        noted = Break(step=at.step, bad_inputs=bad, largest_output=largest)
         self._breaks = limits.first_and_last([*self._breaks, noted])
         if len(self._breaks) == 1 and self._probe is None:
             # Too late for the update, but not for where the NaNs are.

@@ -16,8 +16,8 @@ MAX_SAMPLES = 64
 ROUNDING = 2**-8
 
 
-def mean_cosine(prediction: Tensor, target: Tensor) -> float:
-    return float(functional.cosine_similarity(prediction.detach().float(), target.detach().float(), dim=-1).mean())
+def mean_cosine(prediction: Tensor, target: Tensor) -> Tensor:
+    return functional.cosine_similarity(prediction.detach().float(), target.detach().float(), dim=-1).mean()
 
 
 def _centred(batch: Tensor) -> tuple[Tensor, float, float]:
@@ -44,7 +44,7 @@ def describe(features: Tensor, prediction: Tensor | None, target: Tensor | None)
         full_rank=min(len(centred) - 1, centred.shape[1]),
         target_spread=target_spread,
         target_variance=target_variance,
-        cosine=None if prediction is None or target is None else mean_cosine(prediction, target),
+        cosine=None if prediction is None or target is None else float(mean_cosine(prediction, target)),
     )
 
 

@@ -67,7 +67,7 @@ class Reference:
         """One forward pass, on the same batch and views for any weights."""
         self._objective.load_state_dict(weights)
         outcome = self._forward(self._batches[0], "trial")
-        deviation = float(outcome.target.double().var(0).mean().sqrt())
+        deviation = float(outcome.target.cpu().double().var(0).mean().sqrt())
         return ReferenceScore(float(outcome.loss), float(mismatch(outcome)), math.log(deviation + TINY))
 
     @torch.enable_grad()

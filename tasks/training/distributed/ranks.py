@@ -50,7 +50,7 @@ class RankContext:
         device = device_here(first)
         if not self.join or device.type != "cuda":
             return device
-        torch.cuda.set_device(index := (device.index or 0) + self.local)
+        torch.cuda.set_device(index := (torch.device(first).index or 0) + self.local)
         return torch.device("cuda", index)
 
     @contextlib.contextmanager

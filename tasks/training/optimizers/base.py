@@ -80,7 +80,10 @@ class Optimizer:
             parameter = self.parameters[name]
             # A fused step reads a moment in its parameter's memory layout, whatever the moment's own strides say.
             like = parameter if value.shape == parameter.shape else value
-            self.inner.state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(value)
+            # NAdam reads its counters on the CPU, which would wait for a GPU twice for each parameter.
+            on_cpu = isinstance(self.inner, torch.optim.NAdam) and key in ("step", "mu_product")
+            device = "cpu" if on_cpu else parameter.device
+            self.inner.state[parameter][key] = torch.empty_like(like, device=device).copy_(value)
 
 
 def decay_groups(parameters: Iterable[Tensor], config: TrainConfig) -> list[dict[str, Any]]:

@@ -19,6 +19,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Role
 from jepaflow.models.objectives.registry import OBJECTIVES, build_objective
 from jepaflow.models.objectives.supervised import LabelSpec, Supervised
+from jepaflow.tasks.training.device import choose_device
 
 SPECS = {
     "image": InputSpec(kind="image", channels=("grey",), size=(16, 16), mean=(0.4,), std=(0.3,), bounds=(0, 1)),
@@ -193,3 +194,15 @@ def test_the_wrong_kind_of_data_is_refused_with_the_objectives_that_fit(name):
     other, fitting = ("signal", "cross_lejepa") if kind_of(name) == "image" else ("image", "ijepa")
     with pytest.raises(InputError, match=f"model.objective: {name} .* Choose from: .*{fitting}"):
         build_objective(config_for(name, "vit"), SPECS[other])
+
+
+@pytest.mark.device
+def test_it_gives_the_same_loss_and_embeddings_on_any_device(build, spec):
+    device, batch, results = choose_device("auto"), batch_for(spec), []
+    for each in (torch.device("cpu"), device):
+        objective, moved = build().to(each), batch.to(each)
+        loss = take_step(objective, moved).loss.detach()
+        objective.eval()
+        assert objective.views(moved, seeded()).device.type == objective(moved, seeded()).loss.device.type == each.type
+        results.append((loss.cpu(), objective.embedder()(moved.x)[0].detach().cpu()))
+    torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)

@@ -89,3 +89,4 @@ def test_a_clear_loss_in_one_measure_is_not_made_up_for_by_the_other():
     champion = Agreement(views=scores(0.3, 0), halves=scores(0.3, 1))
     assert Agreement(scores(0.9, 2), scores(0.3, 3)).gain_over(champion).gain == pytest.approx(0.3, abs=0.02)
     assert Agreement(scores(0.9, 2), scores(0.2, 3)).gain_over(champion).gain == pytest.approx(-0.1, abs=0.03)
+    assert Agreement(scores(0.9, 2), scores(0.3, 3)).gain_over(champion, "signal").gain == pytest.approx(0, abs=0.03)
