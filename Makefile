@@ -5,6 +5,8 @@ TORCH := torch==2.13.0
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 # pip spends minutes resolving, and on compiling with one core. uv takes a mirror from UV_DEFAULT_INDEX.
 INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode $(TORCH)
+# Compiling all of torch takes longer than importing what is used.
+COMPILE := env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -c 'import torch._dynamo, torch.export'
 RESOLVE := $(BIN)/uv pip compile -q pyproject.toml --python-version 3.11 --no-annotate --no-header
 PYTEST_FLAGS ?= -q -rfEs -n 2 --dist loadfile
 OLDEST_TESTS := tests/flows/test_pretrain.py::test_a_run_learns_and_becomes_champion $(addprefix tests/tasks/data/test_,images.py medical.py recordings.py)
@@ -36,10 +38,12 @@ $(BIN)/uv:
 
 $(VENV)/installed-core: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) -c constraints.txt -e .
+	$(COMPILE)
 	touch $@
 
 $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) -c constraints.txt -e ".[dev]"
+	$(COMPILE)
 	$(BIN)/python -m compileall -q jepaflow flows tasks models configs
 	touch $@
 
