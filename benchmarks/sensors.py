@@ -46,10 +46,9 @@ METRICS: dict[str, Callable[[np.ndarray, np.ndarray], float]] = {
 
 @dataclass(frozen=True)
 class Study:
-    """`signal` is the group that is probed. `by_record` scores a record by the mean of its windows' scores."""
+    """`by_record` scores a record by the mean of its windows' scores."""
 
     metric: str
-    signal: str = "all"
     by_record: bool = False
     finetuned: bool = False
     changes: dict[str, object] = field(default_factory=dict)
@@ -59,7 +58,7 @@ STUDIES = {
     "wrist-ppg": Study("mean absolute error", finetuned=True),
     "alarms": Study("AUROC", by_record=True),
     "ludb": Study("balanced accuracy", by_record=True),
-    "bidmc": Study("mean absolute error", "ppg", changes={"data.signals.channels": {"ecg": "II", "ppg": "PLETH"}}),
+    "bidmc": Study("mean absolute error", changes={"data.signals.channels": {"ppg": "PLETH"}}),
 }
 
 
@@ -129,7 +128,7 @@ def run(name: str, config: Config, windows: Windows, samples: Samples, fold: int
             *arms,
             *(with_labels(trained, windows, known) if STUDIES[name].finetuned else ()),
         ]:
-            features = embed(objective.eval(), STUDIES[name].signal, windows.x)
+            features = embed(objective.eval(), "all", windows.x)
             for target in windows.data.targets:
                 labels = samples.labels(target.name)
                 scores[f"{arm}/{target.name}"] = probe(features, labels, len(target.classes), windows.patient, fitted)
