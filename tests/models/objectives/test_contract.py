@@ -111,7 +111,10 @@ def test_gradients_reach_every_trainable_tensor_and_no_ema_one(build, spec):
 
 def test_fine_tuning_trains_the_served_encoder_and_nothing_else_of_it(build, spec):
     labels = [LabelSpec(target="class", classes=2), LabelSpec(target="number", classes=0, unit=2)]
-    objective, batch = Supervised(build(), labels, Config().views).train(), batch_for(spec)
+    pretrained, batch = build().train(), batch_for(spec)
+    for seed in range(10):  # as a pretraining would, give BatchNorm the data's statistics
+        pretrained(batch, seeded(seed))
+    objective = Supervised(pretrained, labels, Config().views).train()
     y = (
         torch.stack([torch.arange(SAMPLES) % 2, torch.arange(SAMPLES)], 1)
         .float()
