@@ -53,9 +53,12 @@ def _alternatives(summary: Summary) -> Iterator[str]:
         yield f"{name} {theirs} to this model's {ours}, by {gain['metric']}"
 
 
-def next_steps(summary: Summary, config: Config, *, is_fit: bool) -> Iterator[Advice]:
+def next_steps(
+    summary: Summary, config: Config, *, is_fit: bool = False, all_labelled: bool = False
+) -> Iterator[Advice]:
     run, source = summary.run_id[:8], config.data.source
-    data = source if isinstance(source, str) and not config.federation.named and Path(source).exists() else "FOLDER"
+    here = isinstance(source, str) and not config.federation.named and Path(source).exists()
+    data = str(source) if here and not all_labelled else "FOLDER"
     fixes = (each["fix"] for each in summary.faults if each["severity"] != "info" and each["fix"]["set"])
     if summary.status == "failed":
         yield Advice("Once the cause is mended, go on from the last round.", f"jepaflow run --resume {run}")
@@ -71,11 +74,13 @@ def next_steps(summary: Summary, config: Config, *, is_fit: bool) -> Iterator[Ad
     if min(recalls, default=1) < WEAK_RECALL:
         where = ", at a site that has data" * bool(config.federation.named)
         command = ["jepaflow", "suggest", uri, data, "--count", str(LABELS_TO_ADD), "--out", "more-labels.csv"]
-        yield Advice(f"Label the samples that help most{where}, and then `jepaflow fit`.", shlex.join(command))
+        yield Advice(f"Label the samples that help most{where}, and then fit a new head.", shlex.join(command))
     if summary.status == "registered":
         yield Advice("It is not the champion. To serve it all the same:", shlex.join(["jepaflow", "promote", uri]))
     elif summary.heads:
-        yield Advice("Label new data.", shlex.join(["jepaflow", "predict", uri, "FOLDER", "--out", "predictions.csv"]))
+        yield Advice(
+            "Predict for new data.", shlex.join(["jepaflow", "predict", uri, "FOLDER", "--out", "predictions.csv"])
+        )
 
 
 def _after_rejection(summary: Summary, config: Config) -> Advice:

@@ -37,6 +37,7 @@ def render_report(
     environment = templates_beside(__file__, png=_data_url, figure=figure, short=short_name)
     trained, untrained = results.trained, results.untrained
     names, stage = [site.name for site in run.data.sites], finetuning_folder(folder)
+    all_labelled = all(site.labelled.count >= site.train.count + site.holdout.count for site in run.data.sites)
     recovered = trained.recoverability if trained else None
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.simplefilter("ignore")  # glyphs that the font lacks, and axes without finite values
@@ -47,7 +48,7 @@ def render_report(
             wording=wording,
             title=run_title(summary.name, summary.run_id),
             answers=list(answers(summary)),
-            next_steps=list(next_steps(summary, run.config, is_fit=run.is_fit)),
+            next_steps=list(next_steps(summary, run.config, is_fit=run.is_fit, all_labelled=all_labelled)),
             config=config_yaml(run.config),
             neighbours=results.neighbours,
             trained=trained,

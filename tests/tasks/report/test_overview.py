@@ -35,7 +35,7 @@ def summary(status, recall=None, checks=(), **fields):
     ],
 )
 def test_every_ending_has_its_next_command(ended, commands):
-    steps = next_steps(ended, load_config("digits", {"train.steps": 100, "data.holdout": 0.2}), is_fit=False)
+    steps = next_steps(ended, load_config("digits", {"train.steps": 100, "data.holdout": 0.2}))
     for step, start in zip(steps, commands, strict=True):
         assert step.command.startswith(f"jepaflow {start}") and shlex.split(step.command)
 
