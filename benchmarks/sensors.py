@@ -5,7 +5,7 @@
 A fold's subjects are used neither for its pretraining nor for its probe. The preset was tried on folds 1 to 3, so only
 fold 0 is unseen. Each run's result is kept in FOLDER as it ends, and is not computed again.
 
-`wrist-ppg` is also fine-tuned, on all labels and on those of six recordings, beside training on those six alone.
+`wrist-ppg` is also fine-tuned, on all labels and on those of six recordings, beside training from scratch on those.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from harness import Trained, finetune_in_process, train_in_process
+from harness import Trained, finetune_in_process
 from signals import EXAMPLES, ON_ONE_CORE, Windows, baselines, embed, only_these, train_with_baselines
 from sklearn.metrics import mean_absolute_error, recall_score, roc_auc_score
 from sklearn.model_selection import GroupKFold
@@ -25,11 +25,16 @@ from jepaflow.configs.loading import load_config
 from jepaflow.configs.schema import Config
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.base import Objective
-from jepaflow.models.objectives.supervised import Supervised
+from jepaflow.models.objectives.registry import build_objective
+from jepaflow.models.objectives.supervised import LabelSpec, Supervised
 from jepaflow.tasks.data.cache.hashing import name_of
 from jepaflow.tasks.data.prepare import prepare_data
+from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.head import VARIANCE_FLOOR
+from jepaflow.tasks.training.assembly import Seeds, assemble
+from jepaflow.tasks.training.labelled import LabelledSamples
+from jepaflow.tasks.training.loop import train
 
 FOLDS = 4
 PENALTIES = np.logspace(-3, 1, 5)
@@ -111,9 +116,22 @@ def with_labels(
     yield "fine-tuned", finetune_in_process(pretrained, pretrained.run.data, STEPS_ON_ALL), known
     yield "six: frozen", pretrained.objective, few
     yield "six: fine-tuned", finetune_in_process(pretrained, six, STEPS_ON_FEW), few
-    drawn = train_in_process(load_config(config, {"train.steps": 1, "federation.rounds": 1}), six)
-    with mock.patch.object(Supervised, "train", torch.nn.Module.train):  # from scratch, BatchNorm must learn too
-        yield "six: from scratch", finetune_in_process(drawn, six, config.train.steps + STEPS_ON_FEW), few
+    yield "six: from scratch", from_scratch(config, six, config.train.steps + STEPS_ON_FEW), few
+
+
+def from_scratch(config: Config, data: PreparedData, steps: int) -> Objective:
+    """Fine-tuning's loss and views on random weights. The head starts at the mean, and BatchNorm learns too."""
+    site, target = data.sites[0], data.targets[0].name
+    values = Samples(site.labelled).labels(target)
+    label = LabelSpec(target=target, classes=0, unit=float(np.nanstd(values)) / 3)
+    objective = Supervised(build_objective(config, data.spec), [label], config.views)
+    torch.nn.init.constant_(objective.heads[0].bias, np.nanmean(values) / label.unit)
+    samples = LabelledSamples(site, [label], held_out=False)
+    training = assemble(config, objective, data.spec, samples, steps, Seeds(config.seed, config.seed))
+    with mock.patch.object(Supervised, "train", torch.nn.Module.train):
+        for _ in train(training, range(steps)):
+            pass
+    return objective
 
 
 def run(name: str, config: Config, windows: Windows, samples: Samples, fold: int, results: Path) -> dict:
