@@ -31,7 +31,7 @@ def test_an_encoder_that_beats_its_frozen_self_is_registered_and_says_so(tuned, 
     assert {(each["n"], each["protocol"]) for each in (head, *tuned.probes)} == {(held_out, "held out")}
     assert jepaflow.load(tuned.model_uri).weights_hash == tuned.weights_hash == tuned.finetuning["weights_hash"]
     version = mlflow_client().get_model_version("tuned", "1")
-    assert version.tags["finetuned"] == "True" and "Labels have trained the encoder" in version.description
+    assert version.tags["finetuned"] == "True" and "fine-tuned on labels" in version.description
     assert "Labels have trained this encoder" in Path(tuned.report).read_text()
     assert len(mlflow_client().get_metric_history(tuned.run_id, "finetuning/loss")) == 6
     assert audit(tuned.run_id, skip_replay=True).data["status"] == "intact"

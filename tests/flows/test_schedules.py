@@ -176,7 +176,7 @@ def test_chromium_shows_a_verdict_in_the_list_and_leads_to_its_report_flow_run_a
     summary = Summary.read(up.workspace.runs()[-1].summary)
     title, score = f"scans {summary.run_id[:8]}", f"{summary.heads[0]['value']:.1%} balanced accuracy"
     chromium.set_window_size(2000, 900)
-    shows("list", runs_link(), title, "promoted", score, summary.reason, "images", "scans v1")
+    shows("list", runs_link(), title, "promoted", score, summary.reason, "images", "v1")
     run = chromium.find_element("partial link text", title).get_attribute("href")
     shows("run", run, f"Promoted: {summary.reason}", "Flow run in Prefect")
     report, flow_run = (

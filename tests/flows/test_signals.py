@@ -38,8 +38,10 @@ def test_sites_with_different_channels_train_one_model_that_embeds_what_is_there
     assert "south: Channels for acc: none" in Path(summary.report).read_text()
     model, with_motion, without = jepaflow.load(summary.model_uri), min(north.iterdir()), min(south.iterdir())
     everything, pulse = model.embed(without), model.embed(without, signal="ppg")
-    np.testing.assert_allclose(everything[:, : pulse.shape[1]], pulse, atol=1e-5)
-    assert not everything[:, pulse.shape[1] : 2 * pulse.shape[1]].any()
+    spectral = SMALL["model"]["width"]
+    own = pulse.shape[1] - spectral
+    np.testing.assert_allclose(np.hstack([everything[:, :own], everything[:, -spectral:]]), pulse, atol=1e-5)
+    assert not everything[:, own : 2 * own].any()
 
     for ending in ("onnx", "safetensors"):  # each is checked against the live model
         export(summary.model_uri, out=tmp_path / f"model.{ending}")

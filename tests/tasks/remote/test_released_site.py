@@ -14,6 +14,7 @@ RELEASE = "471f903"
 @pytest.fixture
 def released(tmp_path):
     """The environment of a process that imports that release."""
+    pytest.importorskip("pyeclib")
     archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[3], capture_output=True)
     if archive.returncode:
         pytest.skip(f"this copy does not have the commit {RELEASE}")
