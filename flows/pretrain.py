@@ -1,5 +1,6 @@
 """The main flow: from data to a verified, registered encoder."""
 
+from dataclasses import replace
 from functools import partial
 
 from prefect import flow
@@ -21,6 +22,7 @@ from jepaflow.tasks.evaluation.task import cache_features, measure_baselines, pr
 from jepaflow.tasks.federation.task import fault_report, prepare, shard_weights
 from jepaflow.tasks.registry.task import check_drift, find_init, open_run, register_model
 from jepaflow.tasks.report.results import Results
+from jepaflow.tasks.report.task import draw
 from jepaflow.tasks.run.executor import MAX_SITES_AT_ONCE, Executor
 from jepaflow.tasks.verification.finetuning import stage_findings
 from jepaflow.tasks.verification.task import verify_model
@@ -78,8 +80,11 @@ def train_and_register(live: LiveRun) -> Results:
     probing, neighbours = probed.result()
     findings = [*fault_report(folder, live.traces), *stage_findings(folder), *check_drift(folder, executor)]
     verification = verify_model(folder, trained, untrained, probing.gain, findings, executor)
-    registration = register_model(folder, executor, probing) if verification.passed else None
-
     traces = live.traces.through(last.round)
-    results = Results(findings, traces, trained, untrained, probing, neighbours, verification, registration, tuning)
-    return deliver(folder, executor, quote(results))  # type: ignore[call-overload]
+    results = Results(findings, traces, trained, untrained, probing, neighbours, verification, finetuning=tuning)
+
+    figures = draw.submit(folder, quote(results), executor)  # type: ignore[call-overload]
+    if verification.passed:
+        results = replace(results, registration=register_model(folder, executor, probing))
+    results = deliver(folder, executor, quote(results))  # type: ignore[call-overload]
+    return replace(results, figures=figures.result())

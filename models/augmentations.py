@@ -1,6 +1,7 @@
 """Augmentations: random views of a whole batch of images, or of signal windows, at once."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -15,16 +16,43 @@ from jepaflow.models.upload import upload
 DARKEST = 1e-4
 
 
+class ImageChanges(NamedTuple):
+    """What is drawn for N views: `affine` [N, 2, 3], `exponent` [N, 1, 1, 1] if any, and `gain` [N, C, 1, 1]."""
+
+    affine: Tensor
+    exponent: Tensor | None
+    gain: Tensor
+
+
 def image_views(images: Tensor, config: ViewsConfig, generator: Generator, window: int | None = None) -> Tensor:
     """[B, C, H, W] in [0, 1] → [config.count, B, C, H, W]. A `window` cuts H and W down to it, at the same scale."""
-    views = images.repeat(config.count, 1, 1, 1)
     height, width = (min(side, window or side) for side in images.shape[2:])
-    shown = torch.tensor([width / images.shape[3], height / images.shape[2]])
-    affine = upload(_random_affine(len(views), shown, config, generator), views.device)
-    with torch.autocast(views.device.type, enabled=False):
-        grid = _grid(affine, height, width)
-        views = functional.grid_sample(views, grid, padding_mode="reflection", align_corners=False)
-    return _recolour(views, config, generator).unflatten(0, (config.count, len(images)))
+    shown = width / images.shape[3], height / images.shape[2]
+    changes = draw_changes(config.count * len(images), images.shape[1], config, generator, shown)
+    views = changed(images.repeat(config.count, 1, 1, 1), changes, height, width)
+    if config.noise:
+        views = views.add_(upload(torch.randn(views.shape, generator=generator), views.device), alpha=config.noise)
+    return views.clamp_(0, 1).unflatten(0, (config.count, len(images)))
+
+
+def draw_changes(
+    count: int, channels: int, config: ViewsConfig, generator: Generator, shown: tuple[float, float] = (1.0, 1.0)
+) -> ImageChanges:
+    affine = _random_affine(count, torch.tensor(shown), config, generator)
+    exponent = _between(config.gamma, generator, count, 1, 1, 1).exp() if config.gamma else None
+    gain = 1 + _between(config.brightness, generator, count, 1, 1, 1)
+    return ImageChanges(affine, exponent, gain * (1 + _between(config.colour, generator, count, channels, 1, 1)))
+
+
+def changed(images: Tensor, changes: ImageChanges, height: int, width: int) -> Tensor:
+    """[N, C, H, W] → [N, C, height, width], not yet clipped to [0, 1]."""
+    device = images.device
+    with torch.autocast(device.type, enabled=False):
+        grid = _grid(upload(changes.affine, device), height, width)
+        views = functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+    if changes.exponent is not None:
+        views = views.clamp_(min=DARKEST).log_().mul_(upload(changes.exponent, device)).exp_()
+    return views.mul_(upload(changes.gain, device))
 
 
 def _grid(affine: Tensor, height: int, width: int) -> Tensor:
@@ -55,19 +83,6 @@ def _random_affine(count: int, shown: Tensor, config: ViewsConfig, generator: Ge
         angle += torch.randint(4, (count,), generator=generator) * (math.pi / 2)
     rotation = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(count, 2, 2)
     return torch.cat([sides.abs()[:, :, None] * rotation * sides.sign()[:, None, :], centre[:, :, None]], 2)
-
-
-def _recolour(views: Tensor, config: ViewsConfig, generator: Generator) -> Tensor:
-    count, channels = views.shape[:2]
-    if config.gamma:
-        exponent = upload(_between(config.gamma, generator, count, 1, 1, 1).exp(), views.device)
-        views = views.clamp_(min=DARKEST).log_().mul_(exponent).exp_()
-    gain = 1 + _between(config.brightness, generator, count, 1, 1, 1)
-    gain = gain * (1 + _between(config.colour, generator, count, channels, 1, 1))
-    views = views.mul_(upload(gain, views.device))
-    if config.noise:
-        views = views.add_(upload(torch.randn(views.shape, generator=generator), views.device), alpha=config.noise)
-    return views.clamp_(0, 1)
 
 
 # A pulse's reflection from the periphery comes back within about a quarter of a second: well inside one beat.

@@ -6,6 +6,7 @@ Each child has a private socket to its parent. The kernel closes the parent's en
 
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import pkgutil
@@ -13,8 +14,10 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import IO, Any
 
 Message = dict[str, Any]
@@ -61,6 +64,7 @@ class Child:
                 pass_fds=pass_fds,
                 start_new_session=own_group,
             )
+        self.pid = self.process.pid
 
     def is_alive(self) -> bool:
         return self.process.poll() is None
@@ -76,6 +80,51 @@ class Child:
                     os.killpg(self.process.pid, signal.SIGKILL)
             self.process.kill()
             self.process.wait()
+
+
+class Fork:
+    """Like a Child in its own group, but a copy of this process, with all that it has imported.
+
+    It is safe only while this process has one thread, and torch has computed nothing.
+    """
+
+    def __init__(self, function: Callable[[Channel], None]) -> None:
+        ours, theirs = socket.socketpair()
+        self.channel, self._ended = Channel(ours.detach()), False
+        with theirs:
+            self.pid = os.fork()
+            if self.pid == 0:
+                try:
+                    _detach(keep=theirs.fileno())
+                    function(Channel(theirs.detach()))
+                except Exception:
+                    traceback.print_exc()
+                finally:
+                    os._exit(0)
+
+    def is_alive(self) -> bool:
+        self._ended = self._ended or os.waitpid(self.pid, os.WNOHANG)[0] != 0
+        return not self._ended
+
+    def close(self) -> None:
+        self.channel.close()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        if self.is_alive():
+            os.kill(self.pid, signal.SIGKILL)  # it may not have its group yet
+            os.waitpid(self.pid, 0)
+            self._ended = True
+
+
+def _detach(keep: int) -> None:
+    """A copy must not hold its parent's locks and pipes. They are replaced, so that their numbers are not reused."""
+    os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()
+    gc.enable()
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in {int(path.name) for path in Path("/proc/self/fd").iterdir()} - {1, 2, keep, null}:
+        os.dup2(null, descriptor)
 
 
 def python_command(function: str, *arguments: object) -> list[str]:

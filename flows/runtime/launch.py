@@ -85,6 +85,7 @@ def check_startable(config: Config) -> None:
 
 def _launch(config: Config, resumed: RunFolder | None, if_changed: bool) -> Summary:
     def load_libraries() -> None:
+        stack.enter_context(executor_for(config))  # first, since it may fork
         importlib.import_module("jepaflow.flows.pretrain")
         mlflow_client()
         if resumed:
@@ -93,7 +94,6 @@ def _launch(config: Config, resumed: RunFolder | None, if_changed: bool) -> Summ
     print("Starting Prefect, MLflow and the site workers…", file=sys.stderr)
     with contextlib.ExitStack() as stack:
         stack.callback(_began.reset, _began.set(time.time()))
-        stack.enter_context(executor_for(config))
         stack.enter_context(prefect_session(load_libraries))
         from jepaflow.flows.pretrain import pretrain
 

@@ -56,6 +56,7 @@ def run(
         Go on with a run that was interrupted: its id, or `last`.
     """
     from jepaflow import running
+    from jepaflow.flows.runtime.executors.local import own_this_process
 
     if dry_run:
         if resume:
@@ -65,6 +66,7 @@ def run(
 
         plan = preview(resolved)
         return Result(plan, "\n".join(plan["notes"]))
+    own_this_process()
     return reported(lambda: running.run(config, data=data, set=set, resume=resume, if_changed=if_changed))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from jepaflow.configs.model import ViewsConfig
-from jepaflow.models.augmentations import image_views, signal_view
+from jepaflow.models.augmentations import ImageChanges, changed, draw_changes, signal_view
 from jepaflow.models.batch import Batch
 from jepaflow.models.embedder import Embedder
 from jepaflow.models.seeding import seed_for
@@ -34,6 +34,8 @@ CANDIDATES_PER_NEIGHBOUR = 25
 IMAGE_VIEWS = ViewsConfig(
     count=2, crop=(0.7, 1.0), aspect=0.29, flip=False, rotate=10, shift=0.05, gamma=0.2, brightness=0.1
 )
+# An image takes one of so many pairs of changes, by its id: a prime, since pools are sorted by the low bits.
+IMAGE_DRAWS = 1021
 SIGNAL_VIEWS = ViewsConfig(shift=0.1, echo=0, noise=0.2)
 # The eighth between the halves is left out, as resizing, compression and filters spread noise to nearby values.
 HALF = 7 / 16
@@ -145,11 +147,14 @@ def _neighbours(embeddings: Tensor, candidates: Tensor) -> Tensor:
 
 def _views(batch: Batch, rate: float | None) -> Tensor:
     """[2, B, *shape], drawn from each sample's id, which is a hash of its content."""
+    if rate is None:
+        drawn = draw_changes(2 * IMAGE_DRAWS, batch.x.shape[1], IMAGE_VIEWS, torch.Generator().manual_seed(0))
+        rows = torch.cat([batch.ids % IMAGE_DRAWS, batch.ids % IMAGE_DRAWS + IMAGE_DRAWS])
+        own = ImageChanges._make(None if part is None else part[rows] for part in drawn)
+        return changed(batch.x.repeat(2, 1, 1, 1), own, *batch.x.shape[2:]).clamp_(0, 1).unflatten(0, (2, -1))
 
     def of_sample(x: Tensor, key: int) -> Tensor:
         generator = torch.Generator().manual_seed(seed_for("agreement", key))
-        if rate is None:
-            return image_views(x[None], IMAGE_VIEWS, generator)[:, 0]
         return signal_view(torch.stack([x, x]), torch.ones(()), SIGNAL_VIEWS, rate, generator, aligned=True)
 
     return torch.stack([*map(of_sample, batch.x, batch.ids.tolist())], 1)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jepaflow.tasks.data.figures import sample_pictures
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.data.thumbnails import sample_pictures
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.pool import Pool
 

@@ -1,6 +1,5 @@
 """The pictures of a table's samples: one HTML page that needs nothing else."""
 
-import base64
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +9,10 @@ from urllib.parse import quote
 
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.files import write_atomically
-from jepaflow.configs.support.pages import templates_beside
+from jepaflow.configs.support.pages import png_url, templates_beside
 from jepaflow.models.inputs import InputSpec
-from jepaflow.tasks.data.figures import sample_pictures
 from jepaflow.tasks.data.labels.suggested import NAME
+from jepaflow.tasks.data.thumbnails import sample_pictures
 from jepaflow.tasks.evaluation.pool import Pool
 
 PICTURE_SIDE = 224
@@ -40,7 +39,7 @@ def write_page(table: Path, source: Path, spec: InputSpec, classes: Sequence[str
         for row, png in zip(gallery.rows, pictures, strict=True):
             file = source / row[NAME]
             link = f"./{quote(os.fsencode(os.path.relpath(file, table.parent)))}" if file.is_file() else None
-            yield row | {"png": base64.b64encode(png).decode(), "link": link}
+            yield row | {"png": png_url(png), "link": link}
 
     environment = templates_beside(__file__)
     shown = {name: list(figures(gallery)) for name, gallery in galleries.items()}

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jepaflow.configs.section import Value
 from jepaflow.configs.support.text import listed
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.evaluation.evaluate import Evaluation
 from jepaflow.tasks.evaluation.neighbours import Picture
 from jepaflow.tasks.evaluation.probes import Probing
 from jepaflow.tasks.evaluation.site_scores import SiteScores
+from jepaflow.tasks.evaluation.spectral.measures import SpectralMeasures
+from jepaflow.tasks.evaluation.spectral.recoverability import Recoverability
 from jepaflow.tasks.faults.finding import SEVERITIES, Finding, Fix
 from jepaflow.tasks.faults.trace import Trace
 from jepaflow.tasks.registry.promotion import Registration
@@ -20,6 +23,24 @@ from jepaflow.tasks.run.journal import RoundRecord
 from jepaflow.tasks.run.summary import Status, Summary, plain
 from jepaflow.tasks.verification.finetuning import Finetuning
 from jepaflow.tasks.verification.gate import Verification
+
+
+class Drawn(Value):
+    """A figure as a data URL, and its width on the page."""
+
+    url: str
+    width: int
+    title: str
+
+
+class Figures(Value):
+    curves: tuple[Drawn, ...]
+    finetuning: tuple[Drawn, ...]
+    spectrum: Drawn | None
+    recoverability: Drawn | None
+    data: Drawn | None
+    traced_site: str | None
+    faults: tuple[Drawn, ...]
 
 
 @dataclass(frozen=True)
@@ -38,6 +59,35 @@ class Results:
     error: str | None = None
     damaged: bool = False
     site_scores: Mapping[str, SiteScores] = field(default_factory=dict)
+    figures: Figures | None = None
+
+
+class FigureRequest(Value):
+    """`spectra` are the trained encoder's and the untrained one's. `trace` and `findings` are those of `site`."""
+
+    run_folder: str
+    finetuned: bool
+    spectra: tuple[SpectralMeasures, SpectralMeasures] | None
+    recoverability: Recoverability | None
+    site: str | None
+    trace: Trace | None
+    findings: tuple[Finding, ...]
+
+    @classmethod
+    def of(cls, folder: RunFolder, results: Results) -> "FigureRequest":
+        """For the site of the most likely cause, or else the first."""
+        trained, untrained, traces = results.trained, results.untrained, results.traces
+        blamed = (finding.site for finding in results.findings if finding.site and finding.site in traces)
+        site = next(blamed, next(iter(traces), None))
+        return cls(
+            run_folder=str(folder.path),
+            finetuned=results.finetuning is not None,
+            spectra=(trained.spectral, untrained.spectral) if trained and untrained else None,
+            recoverability=trained.recoverability if trained else None,
+            site=site,
+            trace=None if site is None else traces[site],
+            findings=tuple(finding for finding in results.findings if finding.site in (None, site)),
+        )
 
 
 def summarise(folder: RunFolder, run: Run, history: Sequence[RoundRecord], results: Results, began: float) -> Summary:

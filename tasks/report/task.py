@@ -1,5 +1,6 @@
-"""Closing a run with its summary and report, as a Prefect task."""
+"""Closing a run with its summary and report, as Prefect tasks."""
 
+import contextlib
 import shutil
 
 from prefect import task
@@ -8,11 +9,23 @@ from prefect.cache_policies import NO_CACHE
 from jepaflow.configs.support.files import write_atomically
 from jepaflow.configs.support.workspace import RunFolder
 from jepaflow.tasks.report.page import render_report
-from jepaflow.tasks.report.results import Results, summarise
+from jepaflow.tasks.report.results import FigureRequest, Figures, Results, summarise
 from jepaflow.tasks.run.description import load_run
+from jepaflow.tasks.run.executor import Executor, SiteFailure
+from jepaflow.tasks.run.jobs import DRAW_FIGURES
 from jepaflow.tasks.run.journal import read_journal
 from jepaflow.tasks.run.summary import Summary
 from jepaflow.tasks.tracking.mirror import Mirror
+
+
+@task(name="draw-figures", cache_policy=NO_CACHE)
+def draw(folder: RunFolder, results: Results, executor: Executor) -> Figures | None:
+    """None if no local worker could. The report then draws them itself."""
+    if load_run(folder).config.runner.kind == "local":
+        with contextlib.suppress(SiteFailure):
+            request = FigureRequest.of(folder, results)
+            return executor.call(DRAW_FIGURES, request, Figures, None)
+    return None
 
 
 @task(name="report", cache_policy=NO_CACHE)

@@ -37,6 +37,8 @@ JOBS = {
     "probe": SiteJob("jepaflow.tasks.evaluation.head_sums:probe_site", "measure", False),
     "score": SiteJob("jepaflow.tasks.evaluation.head_sums:score_site", "measure", False),
 }
+# The coordinator's own job, for a local worker.
+DRAW_FIGURES = "jepaflow.tasks.report.figures:draw_figures"
 
 
 def job_function(job: str) -> Callable[[Any, Heartbeat], Value]:

@@ -2,6 +2,7 @@
 
 A fork server imports torch once, and forks a worker whenever the coordinator sends it a socket, so replacing a dead
 worker takes milliseconds. When the coordinator's channel closes, the fork server kills its whole process group.
+Under `jepaflow run`, the fork server is itself a fork of the coordinator, so that the two share that import too.
 On macOS, where forking is unsafe, each worker is a new process.
 """
 
@@ -12,6 +13,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 import typing
 from collections.abc import Generator, Mapping
@@ -21,16 +23,28 @@ from typing import Any
 from jepaflow.configs.schema import Config
 from jepaflow.configs.section import Value
 from jepaflow.configs.support.credentials import without_credentials
-from jepaflow.configs.support.process import Channel, Child, Message, python_command
+from jepaflow.configs.support.process import Channel, Child, Fork, Message, python_command
 from jepaflow.configs.support.retries import reporting_waits
 from jepaflow.flows.runtime.executors.watchdog import POLL_SECONDS, Watchdog
 from jepaflow.flows.runtime.importing import uncollected
 from jepaflow.tasks.run.executor import Reply, SiteFailure
-from jepaflow.tasks.run.jobs import JOBS, job_function
+from jepaflow.tasks.run.jobs import DRAW_FIGURES, JOBS, job_function
 
 # With OpenMP's default spinning, a site whose threads must share their cores with another job runs ten times slower.
 THREAD_SETTINGS = {"GOMP_SPINCOUNT": "5000", "OPENBLAS_NUM_THREADS": "1"}
 FORKS = sys.platform == "linux"
+# Each heartbeat wakes the coordinator, which at every step would cost 3% of a small model's training.
+HEARTBEAT_SECONDS = 0.1
+
+_owns_process = False
+
+
+def own_this_process() -> None:
+    """For a command, before it loads numpy or torch: it takes the workers' settings, so that they can be its copies."""
+    global _owns_process
+    _owns_process = FORKS and "numpy" not in sys.modules
+    if _owns_process:
+        os.environ.update(THREAD_SETTINGS | os.environ)
 
 
 class LocalExecutor:
@@ -44,7 +58,12 @@ class LocalExecutor:
         self._slots = threading.Semaphore(1)
         self._closed = False
         self._numbers: dict[Channel, int] = {}
-        self._children = [self._start("fork_server")] if FORKS else []
+        self._children: list[Child | Fork] = []
+        if _owns_process and not environment and "torch" not in sys.modules and threading.active_count() == 1:
+            _import_jobs()
+            self._children = [Fork(_fork_server_of_a_run)]
+        elif FORKS:
+            self._children = [self._start("fork_server")]
 
     def close(self) -> None:
         if self._closed:
@@ -106,11 +125,11 @@ class LocalExecutor:
             self._children = [self._start("fork_server")]
         ours, theirs = socket.socketpair()
         with theirs:
-            send_handle(self._children[0].channel, theirs.fileno(), self._children[0].process.pid)
+            send_handle(self._children[0].channel, theirs.fileno(), self._children[0].pid)
         return Channel(ours.detach())
 
     def _spawned(self) -> Channel:
-        self._children = [*filter(Child.is_alive, self._children), self._start("run_jobs")]
+        self._children = [*(child for child in self._children if child.is_alive()), self._start("run_jobs")]
         return self._children[-1].channel
 
     def _start(self, function: str) -> Child:
@@ -124,11 +143,17 @@ def local_executor(config: Config) -> LocalExecutor:
 def run_jobs(coordinator: Channel) -> None:
     from jepaflow.tasks.training.device import number_this_worker  # torch, which the coordinator loads later
 
-    sending = threading.Lock()
+    sending, last_beat = threading.Lock(), 0.0
 
     def send(**message: Any) -> None:
         with sending:
             coordinator.send(message)
+
+    def heartbeat() -> None:
+        nonlocal last_beat
+        if time.monotonic() - last_beat > HEARTBEAT_SECONDS:
+            last_beat = time.monotonic()
+            send(alive=True)
 
     send(pid=os.getpid())
     while True:
@@ -137,11 +162,11 @@ def run_jobs(coordinator: Channel) -> None:
         except EOFError:
             return
         number_this_worker(call["worker"])
-        job = job_function(call["job"])
+        job, last_beat = job_function(call["job"]), 0.0
         try:
             request = typing.get_type_hints(job)["request"].model_validate_json(call["request"])
             with reporting_waits(lambda lost: send(alive=True, waited=lost)):
-                reply = job(request, lambda: send(alive=True))
+                reply = job(request, heartbeat)
         except SiteFailure as failure:  # one of the job's own processes
             send(**{"died" if failure.reason == "crash" else "error": without_credentials(failure.evidence)})
         except Exception as error:
@@ -152,11 +177,21 @@ def run_jobs(coordinator: Channel) -> None:
             send(reply=reply.model_dump_json())
 
 
-def fork_server(parent: Channel) -> None:
+def _import_jobs() -> None:
     with uncollected():
         for name in JOBS:
             job_function(name)
         importlib.import_module("torch._dynamo")  # torch's optimizers import it when first built, which takes seconds
+
+
+def _fork_server_of_a_run(parent: Channel) -> None:
+    with uncollected():
+        job_function(DRAW_FIGURES)  # while the coordinator imports MLflow
+    fork_server(parent)
+
+
+def fork_server(parent: Channel) -> None:
+    _import_jobs()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -27,7 +27,8 @@ SGD_LR = 0.05
 _SHARED: dict[str, Any] = {
     "data.image_size": 16,
     "federation.sites": 1,
-    "train.batch_size": 32,
+    "views.rotate": 20,
+    "train": {"optimizer": "adamw", "lr": 4e-3, "momentum": None, "weight_decay": 0.05, "batch_size": 32},
     "train.precision": "float32",
 }
 WORKLOADS: dict[str, dict[str, Any]] = {

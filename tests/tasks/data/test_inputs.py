@@ -6,9 +6,10 @@ from PIL import Image
 
 from jepaflow.configs.data import DataConfig
 from jepaflow.configs.support.errors import InputError
-from jepaflow.tasks.data.figures import data_figure, sample_pictures
+from jepaflow.tasks.data.figures import data_figure
 from jepaflow.tasks.data.inputs import read_inputs
 from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.data.thumbnails import sample_pictures
 
 
 def read(source, spec, channels=None, **config):
