@@ -43,6 +43,7 @@ VIT_L = {"encoder": "vit", "width": 1024, "depth": 24, "heads": 16, "patch": 16,
 ONE_STEP = {"steps": 1, "batch_size": 4}
 MODELS = {
     "convnet": {"train": {"steps": 30}},
+    "convnet-one-shard": {"train": {"steps": 30}, "sharding": {"shards": 1, "parity": 0}},
     "vit-l": {"model": VIT_L, "train": ONE_STEP},
     "vit-l-quarter": {"model": VIT_L | {"depth": 6}, "train": ONE_STEP},
 }
@@ -145,7 +146,7 @@ def main(url: str, model: str, *counts: str) -> None:
         if model == "convnet":  # any wider embedding is folded to the same size
             periodic, last = (sums_bytes(folder, recover=recover) / 1e6 for recover in (False, True))
             print(f"A site's sums: {periodic:.1f} MB for an evaluation, {last:.1f} MB with recoverability")
-        transport(url, folder, update, repeats=10 if model == "convnet" else 1)
+        transport(url, folder, update, repeats=50 if model.startswith("convnet") else 1)
         for count in counts:
             round_of(int(count), folder, update)
 

@@ -1,5 +1,6 @@
 """Asking the sites to measure a model on their held-out samples, and merging their sums."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from jepaflow.tasks.sharding.tensors import strip_prefix
 
 # Enough to follow a trend during training, at a small part of a round's cost.
 PERIODIC_SAMPLES = 512
+MAX_HELD_SUMS = 4
 
 
 @dataclass(frozen=True)
@@ -67,19 +69,25 @@ def merge_evaluation(
 ) -> Evaluation:
     store, config = Store(scratch), candidate.config
     threshold = objective_class(config).alignment_threshold
-    held_out, retrieval = merge_held_out(parts_of(store, replies, "held_out"), threshold)
-    agreement = Agreement.merged(parts_of(store, replies, "agreement"))
+    # Each part is a pass over the sites. A few sites' sums stay in memory between the passes.
+    read = functools.lru_cache(MAX_HELD_SUMS)(store.get) if len(replies) <= MAX_HELD_SUMS else store.get
+
+    def parts(name: str, count: int | None = None) -> Iterator[Tensors]:
+        return (strip_prefix(read(reply.ref).tensors, name) for reply in replies[:count])
+
+    held_out, retrieval = merge_held_out(parts("held_out"), threshold)
+    agreement = Agreement.merged(parts("agreement"))
     # Only the untrained baseline has a second form.
-    if any(parts_of(store, replies[:1], "calibrated")):
-        calibrated = merge_held_out(parts_of(store, replies, "calibrated"), threshold)
+    if any(parts("calibrated", 1)):
+        calibrated = merge_held_out(parts("calibrated"), threshold)
         held_out, retrieval = max((held_out, retrieval), calibrated, key=lambda form: form[1].mean)
-        if agreement and (other := Agreement.merged(parts_of(store, replies, "calibrated_agreement"))):
+        if agreement and (other := Agreement.merged(parts("calibrated_agreement"))):
             agreement = max(agreement, other, key=lambda form: form.overall.mean)
     names = [reply.site for reply in replies]
-    spectral = spectral_measures(zip(names, parts_of(store, replies, "spectral"), strict=True))
+    spectral = spectral_measures(zip(names, parts("spectral"), strict=True))
     recovered = None
     if recover and data.targets and replies and not data.secure:
-        recovered = recoverability(parts_of(store, replies, "recovery"), data.targets, config)
+        recovered = recoverability(parts("recovery"), data.targets, config)
     for ref in {reply.ref for reply in replies}:
         store.remove(ref)
     absent = {site.name for site in data.sites if site.holdout.count and not site.secure}.difference(names)

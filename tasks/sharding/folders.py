@@ -21,7 +21,8 @@ class Folder(Protocol):
     def size(self, name: str) -> int | None:
         """None unless there is a plain file of this name."""
 
-    def open(self, name: str) -> BinaryIO: ...
+    def open(self, name: str, most: int) -> BinaryIO:
+        """At least the first `most` bytes. FileNotFoundError unless there is a plain file of this name."""
 
     def writing(self, names: Sequence[str]) -> AbstractContextManager[list[BinaryIO]]:
         """Files that take these names, durably, once the block ends without an error."""
@@ -61,7 +62,9 @@ class DiskFolder:
             return None
         return status.st_size if stat.S_ISREG(status.st_mode) else None
 
-    def open(self, name: str) -> BinaryIO:
+    def open(self, name: str, most: int) -> BinaryIO:
+        if self.size(name) is None:  # a pipe would block
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.locate(name))
         return (self.path / name).open("rb")
 
     @contextmanager

@@ -90,18 +90,15 @@ class ObjectFolder:
 
     def __init__(self, objects: Objects, path: str) -> None:
         self.objects, self.path = objects, path
-        self._sizes: dict[str, int | None] = {}
 
     def locate(self, name: str) -> str:
         return f"{self.objects.url}/{self.path}/{name}"
 
     def size(self, name: str) -> int | None:
-        self._sizes[name] = self.objects.size(f"{self.path}/{name}")
-        return self._sizes[name]
+        return self.objects.size(f"{self.path}/{name}")
 
-    def open(self, name: str) -> BinaryIO:
-        """No more is read than `size` said, even if the object was swapped since."""
-        return io.BytesIO(self.objects.read(f"{self.path}/{name}", self._sizes.get(name)))
+    def open(self, name: str, most: int) -> BinaryIO:
+        return io.BytesIO(self.objects.read(f"{self.path}/{name}", most))
 
     @contextmanager
     def writing(self, names: Sequence[str]) -> Iterator[list[BinaryIO]]:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import BinaryIO
 
-from jepaflow.tasks.sharding.folders import Folder
+from jepaflow.tasks.sharding.folders import DiskFolder, Folder
 from jepaflow.tasks.sharding.manifest import (
     MANIFEST_NAME,
     MAX_MANIFEST_BYTES,
@@ -21,6 +21,7 @@ from jepaflow.tasks.sharding.parity import block_bytes, data_blocks, parity_bloc
 from jepaflow.tasks.sharding.specs import WeightsDigest, chunks
 
 MAX_THREADS = 4  # so many hash faster than a disk reads
+MIN_THREAD_BYTES = 2 << 20  # less is hashed sooner than a thread starts
 LOST = (errno.ENOENT, errno.EIO)  # gone, or on a bad sector; any other error says nothing about the shard
 
 
@@ -28,14 +29,17 @@ def _bad_manifest(folder: Folder, reason: str) -> ShardError:
     return ShardError(f"{folder.locate(MANIFEST_NAME)}: unusable manifest ({reason}).", (MANIFEST_NAME,))
 
 
+def _size(file: BinaryIO) -> int:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    return size
+
+
 def read_manifest(folder: Folder, ref: str | None = None) -> Manifest:
-    size = folder.size(MANIFEST_NAME)
-    if size is None:
-        raise _bad_manifest(folder, "it is missing")
-    if size > MAX_MANIFEST_BYTES:
-        raise _bad_manifest(folder, f"it is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
     try:
-        with folder.open(MANIFEST_NAME) as file:
+        with folder.open(MANIFEST_NAME, MAX_MANIFEST_BYTES + 1) as file:
+            if (size := _size(file)) > MAX_MANIFEST_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
             manifest = parse_manifest(file.read(size))
     except FileNotFoundError as error:
         raise _bad_manifest(folder, "it is missing") from error
@@ -58,9 +62,9 @@ class ShardReader(ExitStack):
     def _open_if_intact(self, index: int) -> BinaryIO | None:
         name, size = self.manifest.names[index], self.manifest.sizes[index]
         try:
-            if self.folder.size(name) != size:
+            file = self.enter_context(self.folder.open(name, size + 1))
+            if _size(file) != size:
                 return None
-            file = self.enter_context(self.folder.open(name))
             digest = hashlib.sha256()
             for _, step in chunks(0, size):
                 digest.update(file.read(step))
@@ -72,8 +76,9 @@ class ShardReader(ExitStack):
 
     def _examine(self, indices: Iterable[int]) -> None:
         unknown = sorted(set(indices) - self._files.keys() - self._damaged)
+        quick = isinstance(self.folder, DiskFolder) and max(self.manifest.sizes) < MIN_THREAD_BYTES
         with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
-            for index, file in zip(unknown, pool.map(self._open_if_intact, unknown), strict=True):
+            for index, file in zip(unknown, (map if quick else pool.map)(self._open_if_intact, unknown), strict=True):
                 if file is None:
                     self._damaged.add(index)
                 else:

@@ -142,7 +142,8 @@ class Store:
             shutil.rmtree(self._root)
 
     def read_shard(self, ref: str, index: int) -> bytes:
-        with self._folder(ref).open(self.manifest(ref).names[index]) as file:
+        manifest = self.manifest(ref)
+        with self._folder(ref).open(manifest.names[index], manifest.sizes[index]) as file:
             return file.read()
 
     def write_shard(self, ref: str, index: int, content: bytes | bytearray) -> None:

@@ -35,12 +35,15 @@ def workspace(flow_workspace):
 def small():
     """A config that really learns, in a few seconds."""
 
+    adamw = {"optimizer": "adamw", "momentum": None, "weight_decay": 0.05}
+
     def config(name, **sections):
         base = {
             "extends": "digits",
             "name": name,
             "model": {"width": 32, "projector": [64, 16]},
-            "train": {"steps": 480, "lr": 8e-3, "threads": 1},
+            "views": {"rotate": 20},
+            "train": {"steps": 480, "lr": 8e-3, "threads": 1} | adamw,
             "federation": {"sites": 2, "rounds": 6},
             "verification": {"every": 3},
         }

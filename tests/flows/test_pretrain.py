@@ -58,7 +58,7 @@ def test_every_stage_is_a_completed_prefect_task(first, prefect_states):
     state, tasks = prefect_states(first)
     assert (state["type"], state["name"]) == ("COMPLETED", "Promoted")
     once = ("find_init", "prepare", "open_run", "shard_weights", "measure_baselines", "probe")
-    once += ("fault_report", "check_drift", "verify_model", "register_model", "deliver", "report")
+    once += ("fault_report", "check_drift", "verify_model", "register_model", "deliver", "draw", "report")
     repeated = {"train_site": 12, "screen_updates": 6, "aggregate_and_reshard": 6, "evaluate_site": 6, "merge_sums": 3}
     assert tasks == {(name, "COMPLETED"): count for name, count in (dict.fromkeys(once, 1) | repeated).items()}
 

@@ -1,6 +1,7 @@
 """Judging updates against each other, from their measures alone. What is typical is a median, so a minority cannot
 set it."""
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -11,6 +12,7 @@ from jepaflow.tasks.run.journal import RoundRecord, Verdict
 
 # Honest sites with full batches are within 1.4 times each other's size; the rest is room for unlike data.
 MAX_SIZE, MIN_SIZE = 4.0, 0.1
+NOISY_SIZE = 2.0
 FIRST_PACE = 0.3  # a first round moves a weight by 0.2 to 0.8 of its summed learning rates; this breaks ties
 MIN_STRUCTURE = 0.15  # of the typical; noise of 1.3 times a delta's size leaves that much
 MIN_TYPICAL_STRUCTURE = 1.0  # below this, the typical update is itself too like noise to compare with
@@ -50,7 +52,7 @@ def compare_with_peers(
         judged[site] = (
             own,
             _idle(own, min(expected))
-            or _noisy(own, typical)
+            or _noisy(own, typical, max(expected))
             or _oversized(own, typical, max(expected))
             or _leaning(own, typical)
             or _bad_buffers(own, typical)
@@ -110,11 +112,25 @@ def _oversized(own: Measures, typical: Measures, expected: float) -> Verdict | N
     return None
 
 
-def _noisy(own: Measures, typical: Measures) -> Verdict | None:
+def _noisy(own: Measures, typical: Measures, expected: float) -> Verdict | None:
     found, usual = own["structure"], typical["structure"]
-    if usual < MIN_TYPICAL_STRUCTURE or found >= MIN_STRUCTURE * usual:
+    if usual < MIN_TYPICAL_STRUCTURE:
+        return _diluted(own, typical, expected)
+    if found >= MIN_STRUCTURE * usual:
         return None
     evidence = f"its matrices' rows are as unlike as random ones: structure {found:.2f}, and its peers' {usual:.2f}"
+    return Verdict(reason="noise", evidence=evidence)
+
+
+def _diluted(own: Measures, typical: Measures, expected: float) -> Verdict | None:
+    """Muon's updates are orthogonalised, so they have no structure. Noise that makes one k times as long shrinks its
+    cosines k times, and mere scaling leaves them."""
+    names = [name for name in COSINES if name in own and name in typical]
+    found, usual = (sum(measures[name] for name in names) for measures in (own, typical))
+    size = own["pace"] / expected if expected else 0.0
+    if size <= NOISY_SIZE or abs(found) * math.sqrt(size) >= usual:
+        return None
+    evidence = f"it is {size:.3g} times the size of its peers', and its cosines are {found / usual:.0%} of theirs"
     return Verdict(reason="noise", evidence=evidence)
 
 

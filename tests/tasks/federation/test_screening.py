@@ -195,3 +195,14 @@ def test_every_objective_is_screened(small_federation, objective, request):
     federation = small_federation(changes, rounds=3, steps=4, inject=inject, preset=preset).train(2)
     assert federation.rejections == {(2, 2): "sign_flip"}
     assert {record.outcome for record in federation.history} == {"applied"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "strength", "reason"), [("noise", None, "noise"), ("scale", 3, None), ("sign_flip", None, "sign_flip")]
+)
+def test_under_muon_noise_is_told_from_a_longer_step(small_federation, fault, strength, reason):
+    inject = [{"fault": fault, "strength": strength, "site": 1, "from_round": 2}]
+    muon = {"train.optimizer": "muon", "train.lr": 1.6e-2, "model.width": 96, "model.depth": 3, "data.image_size": 16}
+    federation = small_federation(muon | {"model.projector": [128, 16]}, sites=4, steps=16, inject=inject).train(2)
+    found = reasons(federation.history[2].entries)
+    assert found[::2] == [None, None] and (found[1] == reason if reason else found[1] != "noise")
