@@ -51,6 +51,14 @@ def steps(count: int, rounds: int = 5) -> list[str]:
     return [f"train.steps={count}", f"federation.rounds={rounds}"]
 
 
+# What the families vary. It is fixed here, so that tuning a preset does not move the rates.
+DIGITS_BASE = {
+    "views.rotate": 20,
+    "model.projector": [256, 16],
+    "train": {"steps": 2400, "optimizer": "adamw", "lr": 4e-3, "momentum": None, "weight_decay": 0.05},
+    "federation.rounds": 20,
+}
+FASHION_BASE = {"model.width": 96, "train": {"lr": 1.2e-2, "momentum": 0.9, "weight_decay": 0.05}}
 DIGITS: Family = {
     "untrained": None,
     "160": steps(160),
@@ -182,7 +190,7 @@ def noise() -> None:
     images.mkdir(exist_ok=True)
     for number in range(1500):
         Image.fromarray(generator.integers(0, 256, (16, 16), dtype=np.uint8)).save(images / f"{number}.png")
-    base = load_config("digits", [f"data.source={images}"])
+    base = load_config("digits", DIGITS_BASE | {"data.source": images})
     data, pool = held_out(base)
     measured = resampled(encoder("noise_300", base, steps(300), data), pool, data)
     passes = [structure_check(measured(number)).result == "pass" for number in range(COMPARISONS)]
@@ -192,8 +200,8 @@ def noise() -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     folder().mkdir(parents=True, exist_ok=True)
-    study("digits", load_config("digits"), DIGITS)
-    study("fashion", load_config("fashion-mnist"), FASHION)
+    study("digits", load_config("digits", DIGITS_BASE), DIGITS)
+    study("fashion", load_config("fashion-mnist", FASHION_BASE), FASHION)
     study("eurosat", load_config("images", [f"data.source={sys.argv[1]}", "data.holdout=0.25"]), EUROSAT)
     study("wrist", load_config(EXAMPLES / "wrist-ppg.yaml", ["data.holdout=0.5"]), WRIST)
     noise()

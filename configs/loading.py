@@ -18,6 +18,7 @@ from jepaflow.configs.yaml_reader import dump_yaml, parse_yaml, read_yaml
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 DEFAULT_PRESET = "digits"
 BUILT_IN = WORKLOADS | PRESETS
+HARDWARE_KEYS = {"device", "precision", "ranks", "threads"}
 
 Tree = dict[str, Any]
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -37,7 +38,7 @@ def load_config(source: ConfigSource = DEFAULT_PRESET, overrides: Overrides = ()
     for key, value in parse_overrides(overrides):
         for part in reversed(key.split(".")):
             value = {part: value}
-        tree = _merge(tree, _plain(value))
+        tree = _changed(tree, _plain(value))
     try:
         return Config.model_validate(_anchor(tree, here))
     except ValidationError as error:
@@ -90,7 +91,14 @@ def _extend(tree: Tree, folder: Path, children: tuple[Path, ...]) -> Tree:
     parent = tree.pop("extends", None)
     if not isinstance(parent, str | None):
         raise InputError(f"extends: {parent!r} must be one preset or file, such as `extends: images`.")
-    return _merge({} if parent is None else _read(_find(parent, folder), children), _anchor(tree, folder))
+    return _changed({} if parent is None else _read(_find(parent, folder), children), _anchor(tree, folder))
+
+
+def _changed(config: Tree, changes: Tree) -> Tree:
+    """Sizes for a GPU belong together, and never override what the user chose."""
+    sections = (changes.get(name) for name in ("model", "views", "train"))
+    resized = any(isinstance(section, dict) and section.keys() - HARDWARE_KEYS for section in sections)
+    return _merge(config | {"gpu": {}} if resized or "gpu" in changes else config, changes)
 
 
 def _merge(base: Tree, changes: Tree) -> Tree:

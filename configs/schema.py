@@ -55,6 +55,11 @@ class Config(Section):
     notify: NotifyConfig = NotifyConfig()
     runner: RunnerConfig = RunnerConfig()
     workload: WorkloadConfig = WorkloadConfig()
+    gpu: dict[str, int | float | str | None] = Field(
+        {},
+        description="Dotted keys, and the values that they take in a run from scratch on CUDA. It is emptied by any "
+        "later change of `model`, `views` or `train`, other than of `train.device`, `precision`, `ranks` or `threads`.",
+    )
 
     @property
     def experiment(self) -> str:

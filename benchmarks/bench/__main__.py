@@ -4,13 +4,16 @@ import json
 import sys
 from pathlib import Path
 
-from bench import federating, race, throughput, whole_runs
+from bench import federating, frozen, race, start_up, throughput, whole_runs
 from bench.plot import plot_race
 from bench.table import rewrite_table
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 RESULTS = Path(__file__).with_name("results")
 PARTS = {
+    "install": start_up.install,
+    "predict": start_up.predict,
+    "frozen": frozen.frozen,
     "throughput": throughput.throughput,
     "peer": race.race_peer,
     "ours": race.race_ours,

@@ -9,8 +9,7 @@ from bench.table import GOAL
 
 LINES = (
     ("jepaflow", "ours", "curve", "#0b6bcb", "-"),
-    ("lightly + Flower", "peer", "curve", "#c2410c", "-"),
-    ("lightly + Flower, read at its third layer", "peer", "third_layer", "#c2410c", ":"),
+    ("lightly + Flower, read at its best layer", "peer", "third_layer", "#c2410c", "-"),
 )
 
 

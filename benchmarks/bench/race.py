@@ -14,8 +14,9 @@ from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.run.journal import read_journal
 
 SEEDS = (0, 1, 2)
-# The peer's rounds that are probed, by the layer that is read. jepaflow's preset has three, so the peer gets that too.
-PEER_ROUNDS = {4: (5, 10, 15, 20, 25), 3: (5, 10, 15, 25)}
+# The peer's rounds that are probed, by the layer that is read. Its third is its best.
+PEER_ROUNDS = {4: (25,), 3: (2, 4, 6, 8, 10, 13, 25)}
+OUR_ROUNDS = (2, 3, 4, 5, 6)
 
 
 def peer(seed: int) -> dict:
@@ -36,16 +37,12 @@ def ours(seed: int) -> dict:
         command = measure(["run", "fashion-mnist", *settings(f"seed={seed}", "sharding.keep_rounds=all")])
         folder = Workspace.current().find_run("last")
         journal = read_journal(folder)
-        halfway = journal[len(journal) // 2]
         return {
             "status": command.summary["status"],
             "seconds": command.seconds,
             "gigabytes": command.gigabytes,
             "untrained": untrained(folder),
-            "curve": [
-                [halfway.time - command.began, *after_round(folder, halfway.round)],
-                [command.seconds, *after_round(folder, -1)],
-            ],
+            "curve": [[journal[number].time - command.began, *after_round(folder, number)] for number in OUR_ROUNDS],
         }
 
 

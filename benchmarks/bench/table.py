@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 
 GOAL = 87.0
 MARK = "<!-- make bench -->"
@@ -32,18 +32,23 @@ def throughput_rows(found: dict) -> Iterator[Row]:
 
 
 def race_rows(ours: list[dict], peer: list[dict]) -> Iterator[Row]:
-    """jepaflow's time is its whole command's. The peer may stop at the first probed round that reaches the goal."""
-    our_times = [run["seconds"] if run["curve"][-1][1] >= GOAL else math.inf for run in ours]
-    for key, how in (("curve", ""), ("third_layer", ", the peer read at its third layer")):
-        times = [min((at for at, many, _ in run[key] if many >= GOAL), default=math.inf) for run in peer]
-        # A run that never got there took longer than its whole command.
-        ratio = mean(min(at, run["seconds"]) for at, run in zip(times, peer, strict=True)) / mean(our_times)
-        sooner = f"{'over ' if math.inf in times else ''}{ratio:.1f}× sooner"
-        yield f"seconds to {GOAL}%, by seed{how}", f"{each(our_times)}: {sooner}", f"lightly + Flower {each(times)}"
-        ends = (f"{pair(run[line][-1][1:] for run in runs)}" for runs, line in ((ours, "curve"), (peer, key)))
-        yield f"accuracy at the end{how}", next(ends), f"lightly + Flower {next(ends)}"
+    """Each side's time ends at its first probed round that reaches the goal."""
+    our_times, times = (
+        [min((at for at, many, _ in run[key] if many >= GOAL), default=math.inf) for run in runs]
+        for runs, key in ((ours, "curve"), (peer, "third_layer"))
+    )
+    whole = [run["seconds"] if run["curve"][-1][1] >= GOAL else math.inf for run in ours]
+    for what, own in (("weights", our_times), ("a verified, registered model", whole)):
+        sooner = f"{each(own)}: {mean(times) / mean(own):.1f}× as soon"
+        yield f"seconds to {what} at {GOAL}%, by seed", sooner, f"the peer's weights {each(times)}"
+    best, last = (pair(run[key][-1][1:] for run in peer) for key in ("third_layer", "curve"))
+    yield (
+        "accuracy at the end",
+        pair(run["curve"][-1][1:] for run in ours),
+        f"the peer {best}; at its last layer {last}",
+    )
     yield "accuracy of the same encoder untrained", pair(run["untrained"] for run in ours), ""
-    yield "whole command", cost(ours), f"lightly + Flower {cost(peer)}"
+    yield "whole command", cost(ours), f"the peer {cost(peer)}"
 
 
 def probe_row(name: str, runs: list[dict], kind: str) -> Row:
@@ -53,7 +58,25 @@ def probe_row(name: str, runs: list[dict], kind: str) -> Row:
     return name, ours, f"untrained {untrained:.1%}, raw pixels {raw:.1%}"
 
 
+def start_up_rows(results: dict) -> Iterator[Row]:
+    install, demo, predict = results["install"], results["demo"], results["predict"]
+    yield "`make demo`'s install", f"{install['seconds']:.0f} s, {install['gigabytes']:.1f} GB", ""
+    whole, rounds = (median(run[key] for run in demo["runs"]) for key in ("seconds", "rounds"))
+    imports = f"importing torch, MLflow and Prefect {demo['imports']:.1f} s"
+    for name, seconds in (
+        ("`jepaflow run`, the whole command", whole),
+        ("its time outside the rounds", whole - rounds),
+    ):
+        yield name, f"{seconds:.1f} s: {seconds / demo['imports']:.1f}×", imports
+    ours = f"{predict['seconds']:.1f} s: {predict['seconds'] / predict['imports']:.1f}×"
+    yield "`predict` on one image", ours, f"importing torch {predict['imports']:.1f} s"
+
+
 def rows(results: dict) -> Iterator[Row]:
+    yield from start_up_rows(results)
+    frozen = results["frozen"]
+    ours, bare = f"{frozen['ours']:.0f}: {frozen['ours'] / frozen['bare']:.2f}×", f"a bare loop {frozen['bare']:.0f}"
+    yield f"`adapt`'s frozen passes a second, at {frozen['side']} pixels", ours, bare
     yield from throughput_rows(results["throughput"])
     yield from race_rows(results["ours"]["runs"], results["peer"]["runs"])
     demo = results["demo"]["runs"]

@@ -2,15 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 from commands import empty_workspace, measure, settings
 
 from bench.overhead import training_seconds
+from bench.start_up import ROOT, import_seconds
 from bench.stored_run import after_round, untrained
 from jepaflow.configs.support.workspace import RunFolder, Workspace
 
-ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "docs/examples"
 EUROSAT = ROOT.parent / "shared/data/eurosat/images"
 PROBE_KEYS = ("kind", "n", "trained", "untrained", "raw", "interval")
@@ -22,6 +21,7 @@ def whole_run(*arguments: str) -> Iterator[tuple[dict, RunFolder]]:
         command = measure(["run", *arguments])
         summary = command.summary
         figures = {"seconds": command.seconds, "gigabytes": command.gigabytes, "status": summary["status"]}
+        figures["rounds"], figures["served"] = summary["seconds"]["training"], summary["heads"][0]["value"]
         figures["probes"] = [{key: probe[key] for key in PROBE_KEYS} for probe in summary["probes"]]
         figures["findings"] = [finding["cause"] for finding in summary["faults"] if finding["severity"] != "info"]
         yield figures, Workspace.current().find_run("last")
@@ -32,7 +32,7 @@ def demo() -> dict:
     for seed in range(3):
         with whole_run(*settings(f"seed={seed}")) as (figures, _):
             runs.append(figures)
-    return {"runs": runs}
+    return {"runs": runs, "imports": import_seconds("torch, mlflow, prefect")}
 
 
 def on_fashion(folder: RunFolder) -> dict:

@@ -158,7 +158,7 @@ class Adapt(Objective):
         def inputs(places: list[int]) -> Tensor:
             return self.backbone.normalise(self._view(read(places).to(device), number))
 
-        return self.encoder.frozen.of_samples(ids, self._view_name(number), inputs).to(device)
+        return upload(self.encoder.frozen.of_samples(ids, self._view_name(number), inputs), device)
 
     def _cached(self, samples: SampleSource, rows: np.ndarray, number: int, viewed: np.ndarray) -> Tensor:
         """An image that is not `viewed` stands for its own views."""

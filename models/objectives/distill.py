@@ -18,6 +18,7 @@ from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.objectives.lejepa import build_projector
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.statistics.distributed import shared
+from jepaflow.models.upload import upload
 
 
 class Teacher(FrozenModel):
@@ -44,7 +45,7 @@ class Teacher(FrozenModel):
         any others, as when a stored student is evaluated, are resized."""
         ids = batch.ids.tolist()
         view = "resized" + str(list(batch.x.shape[1:])) if self.uncached(ids, "clean") else "clean"
-        return self.of_samples(ids, view, lambda places: self._resized(batch.x[places])).to(batch.x.device)
+        return upload(self.of_samples(ids, view, lambda places: self._resized(batch.x[places])), batch.x.device)
 
     def _resized(self, x: Tensor) -> Tensor:
         if x.shape[1] != (channels := len(self.spec.channels)):

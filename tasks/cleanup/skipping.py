@@ -18,7 +18,7 @@ from jepaflow.tasks.run.summary import Summary
 
 INPUTS = "inputs.json"
 # These say when a run starts and who is notified, not what it makes.
-IMMATERIAL = {"schedule", "notify"}
+IMMATERIAL = {"schedule", "notify", "gpu"}
 # Absent, damaged, or a later release's.
 UNREADABLE = (FileNotFoundError, IntegrityError, InputError)
 

@@ -141,8 +141,9 @@ def _neighbours(embeddings: Tensor, candidates: Tensor) -> Tensor:
         (embeddings - embeddings.mean(0)) / (variance + VARIANCE_FLOOR * variance.mean()).sqrt()
     )
     similarity = (unit @ unit.T).nan_to_num(0).masked_fill(~candidates, -math.inf)
-    ranks = similarity.argsort(dim=1, descending=True, stable=True).argsort(1)
-    return (ranks < candidates.sum(1, keepdim=True) / CANDIDATES_PER_NEIGHBOUR).double()
+    nearest = torch.arange(len(unit)) < candidates.sum(1, keepdim=True) / CANDIDATES_PER_NEIGHBOUR
+    order = similarity.argsort(dim=1, descending=True, stable=True)
+    return torch.zeros_like(nearest).scatter_(1, order, nearest).double()
 
 
 def _views(batch: Batch, rate: float | None) -> Tensor:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy import special
+from scipy import linalg, special
 from torch import Tensor
 
 from jepaflow.tasks.data.prepared import Target
@@ -217,10 +217,8 @@ class HeadFitter:
             variances, intercept = sums.scatter.diagonal().clone(), sums.totals[columns] / sums.weight
             for place, penalty in enumerate(PENALTIES):
                 sums.scatter.diagonal().copy_(variances + penalty * sums.weight)
-                root, failed = torch.linalg.cholesky_ex(sums.scatter)
-                if failed:
+                if (weight := _cholesky_solve(sums.scatter, sums.cross[columns].T)) is None:
                     break
-                weight = torch.cholesky_solve(sums.cross[columns].T, root)
                 errors[place] = [_error(self._sums[fold], columns, weight, sums.mean, intercept) for fold in pair]
                 if place and (errors[place] > errors[place - 1]).all():
                     break
@@ -241,7 +239,15 @@ class HeadFitter:
 
 def _solve(covariance: Tensor, penalty: float, rows: Tensor) -> Tensor:
     covariance.diagonal().add_(penalty)
-    return torch.linalg.solve(covariance, rows.T).T
+    solved = _cholesky_solve(covariance, rows.T)  # rounding can leave a covariance a little indefinite
+    return (torch.linalg.solve(covariance, rows.T) if solved is None else solved).T
+
+
+def _cholesky_solve(matrix: Tensor, columns: Tensor) -> Tensor | None:
+    """None unless the matrix is positive definite. LAPACK's one call is twice as fast as torch's two."""
+    (solve,) = linalg.get_lapack_funcs(["posv"], [matrix.numpy()])
+    _, solved, failed = solve(matrix.numpy().T, columns.numpy(), lower=True)
+    return None if failed else torch.from_numpy(solved)
 
 
 def _error(sums: HeadSums, columns: Tensor, weight: Tensor, mean: Tensor, intercept: Tensor) -> float:

@@ -22,6 +22,7 @@ from jepaflow.tasks.evaluation.teacher import student_and_teacher
 from jepaflow.tasks.run.description import load_run
 from jepaflow.tasks.run.executor import Executor, SiteFailure, ask
 from jepaflow.tasks.run.journal import RoundEvaluation, RoundRecord, read_journal
+from jepaflow.tasks.training.device import return_freed_memory
 
 
 @task(name="frozen-features", cache_policy=NO_CACHE)
@@ -68,6 +69,7 @@ def probe(folder: RunFolder, executor: Executor, baselines: Baselines | None) ->
         probing = run_probes(candidate, run.data, baselines)
     else:
         probing = probe_at_sites(candidate, run.data, str(folder.scratch), run.environment.threads, executor)
+    return_freed_memory()
     if run.is_fit:  # the rest is about the encoder
         return probing, []
     neighbours = nearest_neighbours(candidate, run.data) if run.data.readable else []

@@ -27,6 +27,7 @@ from jepaflow.tasks.registry.frozen import DEFAULT_BACKBONE, with_backbone, with
 from jepaflow.tasks.registry.to_safetensors import read_file
 from jepaflow.tasks.registry.versions import load_model, pinned
 from jepaflow.tasks.run.preparation import stays_at_sites
+from jepaflow.tasks.training.environment import sites_device
 from jepaflow.tasks.verification.champion import FILTER_KEYS
 
 # These steer training, and stay the run's own. Every other key of `model` shapes the weights.
@@ -99,6 +100,9 @@ def _resolve_source(config: Config) -> Init:
         note = f"Frozen model: {source} at {spec.size[0]} pixels (SHA-256 {config.model.frozen})"
         return Init(config=config, spec=spec, notes=(*notes, note))
     if source == "scratch":
+        if config.gpu and sites_device(config).type == "cuda":
+            sizes = ", ".join(f"{key}={value}" for key, value in config.gpu.items())
+            config, notes = load_config(config, config.gpu), [*notes, f"Sized for a GPU: {sizes} (gpu={{}} undoes it)"]
         return Init(config=config, notes=tuple(notes))
     if source.startswith(HUGGING_FACE):
         architecture, spec = hugging_face.describe(source.removeprefix(HUGGING_FACE), config.data.image_size)

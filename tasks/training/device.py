@@ -77,6 +77,12 @@ MAX_REUSED_BLOCK = 32 << 20  # the most that glibc allows
 MAX_KEPT = 256 << 20
 
 
+def return_freed_memory() -> None:
+    """glibc keeps what each thread has freed: some hundreds of megabytes after fitting heads."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """By default glibc returns each step's activations to the kernel; faulting them in again is a sixth of a step."""
     if platform.libc_ver()[0] == "glibc":

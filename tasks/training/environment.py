@@ -16,7 +16,7 @@ from jepaflow.tasks.training.device import choose_device, choose_precision, devi
 
 
 def current_environment(config: Config, sites_a_round: int) -> Environment:
-    device = _sites_device(config)
+    device = sites_device(config)
     ranks, on_ray = _ranks(config, device), config.runner.kind == "ray"
     return Environment(
         device=str(device),
@@ -31,7 +31,7 @@ def current_environment(config: Config, sites_a_round: int) -> Environment:
     )
 
 
-def _sites_device(config: Config) -> torch.device:
+def sites_device(config: Config) -> torch.device:
     """On a cluster, the GPUs that count are those that the sites ask for, not this machine's."""
     runner, sites, setting = config.runner, config.federation.sites, config.train.device
     if runner.kind == "local":

@@ -80,7 +80,11 @@ def lead(job: str, request: str, ranks: int, heartbeat: Callable[[], None]) -> R
                 _open_group(store, 0, ranks, device)
                 yield
                 # No rank closes its connections until all are through their last exchange.
-                done = _all_have(_receive_all(group, FINISH_SECONDS, heartbeat, "done"), "done")
+                replies = _receive_all(group, FINISH_SECONDS, heartbeat, "done")
+                # NCCL's calls return before the exchange is made, so none may have told of the loss.
+                if any("died" in message for message in replies.values()):
+                    raise _failure(replies, "it died")
+                done = _all_have(replies, "done")
             except RankLost as lost:
                 raise _failure(_receive_all(group, FINISH_SECONDS, heartbeat, "lost"), str(lost)) from None
             finally:

@@ -32,7 +32,9 @@ from jepaflow.tasks.run.preparation import prepare_run
 SMALL = {
     "data": {"source": None, "image_size": 8, "holdout": 0.4},
     "model": {"width": 16, "depth": 2, "projector": [16, 8], "sigreg_directions": 8},
-    "train": {"steps": 16, "batch_size": 16, "threads": 1, "precision": "float32"},
+    "views": {"rotate": 20},
+    "train": {"steps": 16, "batch_size": 16, "threads": 1, "precision": "float32"}
+    | {"optimizer": "adamw", "lr": 4e-3, "momentum": None, "weight_decay": 0.05},
     "sharding": {"shards": 2},
 }
 

@@ -1,6 +1,8 @@
 """What test_ranks.py has every rank do. The other ranks import it by name."""
 
 import contextlib
+import os
+import time
 
 import torch
 
@@ -57,3 +59,15 @@ def dropped(request, rank_context):
 
 def follow_dropped(request, rank_context):
     dropped(request, rank_context)
+
+
+def unnoticed(request, rank_context):
+    """Rank 1 dies, and no exchange tells rank 0."""
+    with rank_context.sharing(torch.nn.Linear(1, 1)):
+        shared(torch.clone, torch.ones(4))
+        if rank_context.local:
+            time.sleep(0.2)
+            os._exit(9)
+
+
+follow_unnoticed = unnoticed

@@ -9,6 +9,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.experiments.algoperf.planning import Noise
+from jepaflow.tasks.registry.initial_weights import resolve_init
 from jepaflow.tasks.run.environment import sites_at_once
 from jepaflow.tasks.training import device
 from jepaflow.tasks.training.assembly import Seeds, assemble
@@ -92,3 +93,20 @@ def test_sites_that_train_at_once_take_a_gpu_each(gpus, monkeypatch):
 
 def test_on_ray_the_head_node_does_not_choose_the_precision():
     assert current_environment(load_config("digits", {"runner": {"kind": "ray", "gpus": 1}}), 4).precision == "auto"
+
+
+@pytest.mark.parametrize(
+    ("changes", "width"),
+    [
+        ({"runner.gpus": 1}, 512),
+        ({"train.device": "cuda", "seed": 3}, 512),
+        ({}, 192),
+        ({"runner.gpus": 1, "train.steps": 4000}, 192),
+        ({"runner.gpus": 1, "gpu": {}}, 192),
+    ],
+)
+def test_a_preset_sizes_itself_for_a_gpu_and_says_so_unless_the_user_chose_a_size(changes, width):
+    init = resolve_init(load_config("images", {"runner.kind": "ray"} | changes))
+    assert init.config.model.width == width
+    assert any("Sized for a GPU" in note and "model.width=512" in note for note in init.notes) == (width == 512)
+    assert (resolve_init(init.config).config, init.config.train.steps == 4000) == (init.config, width == 192)

@@ -151,6 +151,12 @@ def test_three_ranks_drop_other_units_accumulate_gradients_and_name_the_one_that
     assert not caught.value.died and not followers()
 
 
+@pytest.mark.slow
+def test_a_round_does_not_count_if_a_rank_died_without_an_exchange_failing():
+    with pytest.raises(RankFailure, match=r"rank 1: its process died \(exit status 9\)"):
+        leading("unnoticed", "", 2)
+
+
 @pytest.fixture
 def torchrun(monkeypatch):
     told = {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": 1, "MASTER_ADDR": "head"}
