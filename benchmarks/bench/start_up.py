@@ -12,8 +12,6 @@ import numpy as np
 from commands import JEPAFLOW, empty_workspace
 from PIL import Image
 
-
-
 ROOT = Path(__file__).resolve().parents[2]
 REPEATS = 5
 

@@ -31,7 +31,7 @@ WARM_UP_STEPS = 2
 TIMED_STEPS = 10
 MAX_TIMING_SECONDS = 3.0
 # Measured with the presets on two cores: start-up, evaluation and registration; and what a round costs besides steps.
-FIXED_SECONDS = 20
+FIXED_SECONDS = 15
 ROUND_SECONDS = 0.5
 # And with DINOv2-small: storing it, fitting the adapter and exporting it.
 FROZEN_SECONDS = 40
