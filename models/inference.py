@@ -14,7 +14,7 @@ MIN_PRODUCTS = 1 << 24
 
 
 class _OneDnnLinear(TorchFunctionMode):
-    """torch gives float32 linear layers to MKL, which on AMD processors is half as fast as oneDNN."""
+    """torch gives float32 linear layers to MKL, which on AMD's AVX-512 processors is half as fast as oneDNN."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -30,7 +30,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 @contextlib.contextmanager
 def inference() -> Iterator[None]:
-    """`torch.no_grad`, with faster linear layers on x86."""
-    on_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    with torch.no_grad(), _OneDnnLinear() if on_x86 else contextlib.nullcontext():
+    """`torch.no_grad`, with faster linear layers under AVX-512. With AVX2, MKL is a quarter faster than oneDNN."""
+    wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    with torch.no_grad(), _OneDnnLinear() if wide else contextlib.nullcontext():
         yield

@@ -40,7 +40,13 @@ def operations_an_image(run: Run) -> float:
 def ours(sites: int) -> tuple[float, Run]:
     """Over whole rounds, recording, shards and screening included; but for the first, in which the workers start."""
     shape = f"federation.sites={sites}", f"federation.rounds={ROUNDS}", f"train.steps={sites * ROUNDS * STEPS_A_ROUND}"
-    measure(["run", FOUR_LAYERS, *settings("train.precision=float32", *shape, "federation.partition=iid")])
+    measure(
+        [
+            "run",
+            FOUR_LAYERS,
+            *settings("train.precision=float32", *shape, "federation.partition=iid", "data.labels=none"),
+        ]
+    )
     folder = Workspace.current().find_run("last")
     _, first, *_, last = read_journal(folder)
     return (last.samples_seen - first.samples_seen) / (last.time - first.time), load_run(folder)
