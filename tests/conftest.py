@@ -1,5 +1,8 @@
+import io
 import os
 import shutil
+import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+RELEASE = "471f903"  # 0.1.0
 QUIET_CHROMIUM = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--no-proxy-server"),
@@ -54,6 +58,20 @@ def tiny_vit(tmp_path_factory):
     sizes = {"size": {"shortest_edge": 36}, "crop_size": {"height": 32, "width": 32}}
     transformers.BitImageProcessorPil(**sizes, image_mean=[0.5] * 3, image_std=[0.25] * 3).save_pretrained(folder)
     return f"hf:{folder}"
+
+
+@pytest.fixture
+def released(tmp_path):
+    """The environment of a process that imports release 0.1.0."""
+    pytest.importorskip("pyeclib")
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parent.parent, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy does not have the commit {RELEASE}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(tmp_path, filter="data")
+    for package in ("configs", "flows", "models", "tasks"):
+        (tmp_path / package).rename(tmp_path / "jepaflow" / package)
+    return os.environ | {"PYTHONPATH": str(tmp_path), "JEPAFLOW_WORKSPACE": str(tmp_path / "workspace")}
 
 
 @pytest.fixture

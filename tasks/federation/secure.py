@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from jepaflow.tasks.federation.aggregators.updates import form_of, in_form
+from jepaflow.tasks.federation.screening.admission import unreadable, without_update
 from jepaflow.tasks.federation.update import Tensors
 from jepaflow.tasks.run.journal import Entry, SiteReply, Verdict
 from jepaflow.tasks.run.masking import MasksRemain, unmasked_total
@@ -50,12 +51,11 @@ def mean_metrics(store: Store, entries: Sequence[Entry]) -> dict[str, float]:
 
 def _entry(store: Store, reply: SiteReply, samples: int) -> Entry:
     if reply.update is None:
-        return Entry(reply=reply, rejection=reply.failure or Verdict(reason="error", evidence="no update"))
+        return without_update(reply)
     try:
         rebuilt, manifest = store.verify(reply.update), store.manifest(reply.update)
-    except ShardError:
-        evidence = "the update cannot be read or rebuilt from parity"
-        return Entry(reply=reply, rejection=Verdict(reason="corrupt_shard", evidence=evidence))
+    except ShardError as error:
+        return unreadable(reply, error)
     return Entry(reply=reply, samples=samples, bytes_up=manifest.data_bytes, rebuilt=rebuilt)
 
 

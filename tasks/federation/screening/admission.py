@@ -16,6 +16,15 @@ MAX_SAMPLES = 2**53  # what float64, in which FedAvg weighs, counts exactly
 MAX_BYTES_FACTOR, SPARE_BYTES = 2, 1024
 
 
+def without_update(reply: SiteReply) -> Entry:
+    return Entry(reply=reply, rejection=reply.failure or Verdict(reason="error", evidence="no update"))
+
+
+def unreadable(reply: SiteReply, error: ShardError) -> Entry:
+    evidence = f"{', '.join(error.damaged) or 'the update'} cannot be read or rebuilt from parity"
+    return Entry(reply=reply, rejection=Verdict(reason="corrupt_shard", evidence=evidence))
+
+
 @dataclass(frozen=True)
 class UpdateReader:
     """Reads updates to these global weights."""
@@ -31,12 +40,11 @@ class UpdateReader:
     def receive(self, reply: SiteReply) -> tuple[Entry, tuple[Claim, Update] | None]:
         """The entry is a rejection, and comes alone, if there is nothing that could be aggregated."""
         if reply.update is None:
-            return Entry(reply=reply, rejection=reply.failure or Verdict(reason="error", evidence="no update")), None
+            return without_update(reply), None
         try:
             return self._open(reply, reply.update)
         except ShardError as error:
-            evidence = f"{', '.join(error.damaged) or 'the update'} cannot be read or rebuilt from parity"
-            return Entry(reply=reply, rejection=Verdict(reason="corrupt_shard", evidence=evidence)), None
+            return unreadable(reply, error), None
         except ValueError as error:
             return Entry(reply=reply, rejection=Verdict(reason="malformed", evidence=str(error))), None
 
