@@ -157,7 +157,8 @@ def _with_motion(
     other = signals[torch.randperm(count, generator=generator)][:, moving]
     mix = torch.randn(count, channels, len(moving), generator=generator) / math.sqrt(len(moving))
     delay = torch.rand(count, channels, generator=generator) * LONGEST_ECHO_SECONDS * rate
-    added = retime(upload(mix, other.device) @ other, torch.ones(()), -delay).to(other.dtype)
+    with torch.autocast(other.device.type, enabled=False):
+        added = retime(upload(mix, other.device) @ other, torch.ones(()), -delay)
     added[:, moving] = other
     gain = _uniform(config.motion, generator, count, 1, 1).clamp(min=0)  # so half of the windows stay as they are
     return torch.addcmul(signals, upload(gain, other.device), added)

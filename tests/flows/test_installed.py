@@ -57,7 +57,7 @@ def test_the_wheel_runs_beside_the_users_own_models_and_tasks(tmp_path, small, p
     assert not processes_of("HOME", home)
     with sqlite3.connect(folder / ".jepaflow" / "prefect" / "prefect.db") as database:
         states = database.execute("select state_type, count(*) from task_run group by 1").fetchall()
-    assert states == [("COMPLETED", 45)]
+    assert states == [("COMPLETED", 46)]
 
 
 def test_up_serves_both_uis_and_leaves_nothing_behind_when_killed(tmp_path, monkeypatch, processes_of, eventually):

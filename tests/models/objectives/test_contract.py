@@ -12,6 +12,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.names import resolve
 from jepaflow.models.batch import Batch
+from jepaflow.models.channel_groups import with_channels
 from jepaflow.models.encoders.hugging_face import HuggingFace
 from jepaflow.models.frozen.backbone import store_backbone
 from jepaflow.models.frozen.store import FrozenDescription, store_frozen
@@ -26,6 +27,16 @@ SPECS = {
     "signal": InputSpec(kind="signal", channels=("ecg", "ppg"), size=(200,), mean=(0.1, 0), std=(1, 2), rate=50),
 }
 TINY = {"width": 16, "depth": 2, "heads": 2, "pred_width": 8, "pred_depth": 1, "projector": (16, 8), "ema": (0.9, 1)}
+# The defaults leave these off.
+MORE_VIEWS = {
+    "turns": True,
+    "rotate": 5,
+    "shift": 0.05,
+    "colour": 0.1,
+    "noise": 0.01,
+    "sensor_dropout": 0.2,
+    "motion": 1,
+}
 PATCH = {"image": 4, "signal": 20}
 ONLY_ENCODERS = {"ijepa": ["vit"], "spectral": ["convnet"], "adapt": ["hf"]}
 SAMPLES = 6
@@ -36,7 +47,8 @@ def kind_of(name):
 
 
 def config_for(name, encoder, seed=0):
-    return Config(seed=seed, model=TINY | {"objective": name, "encoder": encoder, "patch": PATCH[kind_of(name)]})
+    model = TINY | {"objective": name, "encoder": encoder, "patch": PATCH[kind_of(name)]}
+    return Config(seed=seed, model=model, views=MORE_VIEWS)
 
 
 def batch_for(spec, count=SAMPLES):
@@ -59,7 +71,8 @@ def case(request):
 
 @pytest.fixture
 def spec(case):
-    return SPECS[kind_of(case[0])]
+    spec = SPECS[kind_of(case[0])]
+    return with_channels(spec, ("ppg", "acc/x", "acc/y")) if case[0] == "sensor_lejepa" else spec
 
 
 @pytest.fixture
@@ -98,6 +111,13 @@ def test_a_step_gives_a_finite_outcome_of_the_stated_shapes(build, spec, dtype):
     assert outcome.terms and all(value.isfinite() for value in [outcome.loss, *outcome.terms.values()])
     assert outcome.prediction.shape == outcome.target.shape and outcome.prediction.ndim == 3
     assert len(outcome.prediction) == len(outcome.features) == SAMPLES and outcome.features.ndim == 2
+
+
+def test_mixed_precision_leaves_the_views_as_they_are(build, spec):
+    objective, batch = build(), batch_for(spec)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = objective.views(batch, seeded())
+    assert mixed.equal(objective.views(batch, seeded()))
 
 
 def test_gradients_reach_every_trainable_tensor_and_no_ema_one(build, spec):
