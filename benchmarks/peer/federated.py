@@ -19,6 +19,8 @@ from recipe import Network, Trainer, training_set
 
 SITES, ROUNDS, LOCAL_STEPS = 4, 25, 30
 LOOPBACK = "127.0.0.1"
+# bfloat16 where jepaflow uses it too.
+MIXED = torch.cpu._is_avx512_bf16_supported()
 
 
 def arrays_of(network: Network) -> NDArrays:
@@ -33,7 +35,7 @@ def load(network: Network, arrays: NDArrays) -> Network:
 class Site(NumPyClient):
     def __init__(self, images: np.ndarray) -> None:
         # With more sites than cores, a second thread or a loader's worker only competes.
-        self.trainer, self.samples = Trainer(images, ROUNDS * LOCAL_STEPS, workers=0), len(images)
+        self.trainer, self.samples = Trainer(images, ROUNDS * LOCAL_STEPS, workers=0, mixed=MIXED), len(images)
 
     def fit(self, parameters: NDArrays, config: dict) -> tuple[NDArrays, int, dict]:
         load(self.trainer.network, parameters)

@@ -66,8 +66,8 @@ class Network(nn.Module):
 
 
 class Trainer:
-    def __init__(self, images: np.ndarray, total_steps: int, workers: int) -> None:
-        self.network, self.total_steps, self.taken = Network(), total_steps, 0
+    def __init__(self, images: np.ndarray, total_steps: int, workers: int, mixed: bool = False) -> None:
+        self.network, self.total_steps, self.taken, self.mixed = Network(), total_steps, 0, mixed
         # 64 directions, as jepaflow uses: lightly's default of 1,024 would slow it for nothing.
         self.loss = LeJEPALoss(lambda_param=0.05, sigreg_num_vectors=64)
         self.optimizer = torch.optim.AdamW(self.network.parameters(), LR, weight_decay=0.05, fused=True)
@@ -76,7 +76,8 @@ class Trainer:
     def train(self, steps: int) -> None:
         for views in itertools.islice(self.batches, steps):
             self.optimizer.param_groups[0]["lr"] = self._rate()
-            first, second = self.network(torch.cat(views)).unflatten(0, (2, 1, -1))
+            with torch.autocast("cpu", torch.bfloat16, enabled=self.mixed):
+                first, second = self.network(torch.cat(views)).float().unflatten(0, (2, 1, -1))
             self.optimizer.zero_grad()
             self.loss(global_proj=first, local_proj=second).backward()
             self.optimizer.step()

@@ -141,7 +141,7 @@ def local_executor(config: Config) -> LocalExecutor:
 
 
 def run_jobs(coordinator: Channel) -> None:
-    from jepaflow.tasks.training.device import number_this_worker  # torch, which the coordinator loads later
+    from jepaflow.tasks.training.device import number_this_worker, return_freed_memory  # these load torch
 
     sending, last_beat = threading.Lock(), 0.0
 
@@ -175,6 +175,8 @@ def run_jobs(coordinator: Channel) -> None:
             send(error=without_credentials(evidence), errno=getattr(error, "errno", None))
         else:
             send(reply=reply.model_dump_json())
+        if call["job"] != "train":  # the next round would use the same blocks again
+            return_freed_memory()
 
 
 def _import_jobs() -> None:
