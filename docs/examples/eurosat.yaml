@@ -1,4 +1,4 @@
-# Satellite tiles, which have no up or down, for what two CPU cores do in ten minutes. Give them with --data.
+# Satellite tiles, which have no up or down. Give them with --data.
 extends: images
 views: {turns: true}
 train: {steps: 10000}

@@ -15,6 +15,7 @@ import torch
 from scipy import linalg, special
 from torch import Tensor
 
+from jepaflow.models.statistics.moments import outer_products
 from jepaflow.tasks.data.prepared import Target
 
 # The name of a model's feature set, where it offers only one.
@@ -134,7 +135,7 @@ class HeadSums:
         rooted = centred * weights.sqrt().float()[:, None]
         cross = torch.zeros(classes or 1, x.shape[1]).index_add_(0, places, centred * values.float()[:, None])
         totals = values.new_zeros(classes or 1).index_add_(0, places, values)
-        return cls(torch.tensor(len(x)), weights.sum(), mean, rooted.T @ rooted, totals, cross)
+        return cls(torch.tensor(len(x)), weights.sum(), mean, outer_products(rooted), totals, cross)
 
     @classmethod
     def empty(cls, width: int, classes: int) -> "HeadSums":
