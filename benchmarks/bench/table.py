@@ -24,11 +24,13 @@ def cost(runs: list[dict]) -> str:
 
 
 def throughput_rows(found: dict) -> Iterator[Row]:
-    lightly = max(found["lightly"].values())
-    for name, key in (("one site on all cores", "one_site"), ("a site on each core", "a_site_a_core")):
-        share = found[key] * found["operations_an_image"] / found["gemm_peak"]
-        ours = f"{found[key]:,.0f}: {found[key] / lightly:.1f}×, {share:.0%} of {found['gemm_peak'] / 1e9:.0f} GFLOP/s"
-        yield f"images a second, {name}", ours, f"lightly {lightly:,.0f}"
+    for precision, rates in found["rates"].items():
+        for name, key in (("one site on all cores", "one_site"), ("a site on each core", "a_site_a_core")):
+            ours = f"{rates[key]:,.0f}: {rates[key] / rates['lightly']:.1f}×"
+            if precision == "float32":
+                share = rates[key] * found["operations_an_image"] / found["gemm_peak"]
+                ours += f", {share:.0%} of the peak of {found['gemm_peak'] / 1e9:.0f} GFLOP/s"
+            yield f"images a second in {precision}, {name}", ours, f"lightly {rates['lightly']:,.0f}"
 
 
 def race_rows(ours: list[dict], peer: list[dict]) -> Iterator[Row]:
