@@ -31,6 +31,8 @@ from jepaflow.tasks.training.optimizers.base import build_optimizer
 from jepaflow.tasks.training.recorded import train_recorded
 from jepaflow.tasks.training.schedule import learning_rate
 
+TIMED_STEPS = 600
+
 
 def drill(runs: int, seed: int, workloads: list[str], out: Path | None) -> None:
     """The drill's own trials and score, without Prefect and MLflow."""
@@ -55,13 +57,12 @@ def drill(runs: int, seed: int, workloads: list[str], out: Path | None) -> None:
         print(f"{name:28} {result.faulty} false_alarms={result.false_alarms}")
 
 
-def overhead(repeats: int) -> None:
+def overhead(repeats: int, length: int) -> None:
     """One site of the default preset, round by round. Each round is trained in each way in turn, in CPU time."""
     config = load_config("digits")
     data = prepare_data(config, Workspace.current().cache)
     samples, holdout = Samples(data.sites[0].train), Samples(data.sites[0].holdout)
-    total = config.train.steps // config.federation.site_count
-    length, order = total // config.federation.rounds, SampleOrder(len(samples), config.train.batch_size, 0)
+    total, order = length * max(1, TIMED_STEPS // length), SampleOrder(len(samples), config.train.batch_size, 0)
 
     def fresh() -> Training:
         objective = build_objective(config, data.spec)
@@ -111,12 +112,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
     parser.add_argument("--out", type=Path, help="Append each pair of runs to this file, as a line of JSON.")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--length", type=int, default=30, help="Steps in a round; each round has a new `watch`.")
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.study == "drill":
         drill(options.runs, options.seed, options.workloads, options.out)
     else:
-        overhead(options.repeats)
+        overhead(options.repeats, options.length)
 
 
 if __name__ == "__main__":
