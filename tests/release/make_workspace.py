@@ -39,7 +39,7 @@ CONFIG = {
     "model": {
         "objective": "lejepa",
         "encoder": "convnet",
-        "width": 8,
+        "width": 16,
         "depth": 2,
         "norm": "batch",
         "pooling": "flatten",
@@ -78,7 +78,10 @@ def tidy(workspace):
     for pattern in LEFT_OUT:
         for path in list(workspace.glob(pattern)):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-    for description in workspace.rglob("MLmodel"):
+
+
+def remove_this_machine():
+    for description in HOME.rglob("MLmodel"):
         description.write_text(description.read_text().replace(str(CHECKOUT), "jepaflow"))
     places = [os.fsencode(place) + b"/" for place in (CHECKOUT, sys.prefix, Path.home())]
     files = (path for path in HOME.rglob("*") if path.is_file())
@@ -93,8 +96,10 @@ def pack(archive):
     print(f"Wrote {archive}: {archive.stat().st_size:,} bytes.")
 
 
-def main():
-    archive = CHECKOUT / "tests" / "release" / f"workspace-{jepaflow.__version__}.tar.xz"
+@contextlib.contextmanager
+def archived(kind):
+    """What the block leaves in HOME becomes this release's archive of that kind."""
+    archive = CHECKOUT / "tests" / "release" / f"{kind}-{jepaflow.__version__}.tar.xz"
     if taken := next((path for path in (archive, HOME) if path.exists()), None):
         sys.exit(f"{taken} exists already.")
     for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
@@ -102,10 +107,12 @@ def main():
     os.environ["JEPAFLOW_WORKSPACE"] = str(HOME / "workspace")
     HOME.mkdir()
     os.chdir(HOME)  # MLflow notes the current folder
-    train_and_use()
-    tidy(HOME / "workspace")
+    yield
+    remove_this_machine()
     pack(archive)
 
 
 if __name__ == "__main__":
-    main()
+    with archived("workspace"):
+        train_and_use()
+        tidy(HOME / "workspace")

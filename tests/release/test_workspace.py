@@ -27,9 +27,10 @@ def stored_summary(kept):
     return json.loads(kept.moved(kept.folder.summary.read_text()))
 
 
-def test_a_release_has_a_workspace_and_a_version_in_development_has_none_yet():
+@pytest.mark.parametrize("kind", ["workspace", "sites"])
+def test_a_release_has_its_archives_and_a_version_in_development_has_none_yet(kind):
     release, in_development, _ = jepaflow.__version__.partition(".dev")
-    assert Path(__file__).with_name(f"workspace-{release}.tar.xz").exists() != bool(in_development)
+    assert Path(__file__).with_name(f"{kind}-{release}.tar.xz").exists() != bool(in_development)
 
 
 def test_its_shards_verify_and_join_even_with_one_lost(kept, succeeds):
@@ -94,7 +95,8 @@ def test_its_model_gives_the_same_embeddings_and_predictions(kept):
         assert now["label"].tolist() == then["label"].tolist()
         for name in ("embeddings", "probabilities"):
             np.testing.assert_allclose(now[name], then[name], atol=1e-4)
-    assert np.isnan([model.predict(then["images"])[name] for name in ("confidence", "unfamiliar")]).all()
+    for name in ("confidence", "unfamiliar"):  # a model of 0.1.0 has neither
+        np.testing.assert_allclose(model.predict(then["images"])[name], then.get(name, np.nan), atol=1e-3)
     assert [(move.action, move.version) for move in moves("kept")] == [("run", 1)]
 
 
@@ -117,10 +119,11 @@ def test_commands_and_the_summary_have_the_keys_that_the_reference_lists(kept, s
     monkeypatch.chdir(kept.home)
     np.save("images.npy", np.load("outputs.npz")["images"])
     key, summary = succeeds("site", "key"), succeeds("run", "--resume", "last")
+    gains = {"scores", "intervals", "by_class", "uses", "metric", "n", "model"}  # they have a row of their own
     found = {
         "jepaflow site key": key,
         "jepaflow runs": {"runs", "each", "with", *succeeds("runs")["runs"][0]},
-        "sites": {*summary["sites"][0], "site", "round", "reason", "evidence", "borderline"},
+        "sites": {*summary["sites"][0].keys() - gains, "site", "round", "reason", "evidence", "borderline"},
         "recoverability": {"for", "each", "label", *next(iter(summary["recoverability"].values()))},
     }
     for name, *arguments in (
