@@ -89,6 +89,7 @@ _DISTORTIONS: dict[str, Callable[[Tensor, float, Generator], Tensor]] = {
 
 
 def distorted(update: Update, faults: Strengths, seed: int, request: SiteRequest) -> Update:
+    # The label is hashed into the seed, so renaming it would change what a resumed run injects.
     generator = Generator().manual_seed(seed_for(seed, "rehearsal", request.site, request.round))
     deltas = update.deltas
     for fault, strength in faults.items():

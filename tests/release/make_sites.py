@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 import transformers
 import yaml
-from make_workspace import HOME, archived
+from make_workspace import HOME, archived, remove
 from sklearn.datasets import load_digits
 
 import jepaflow
@@ -80,8 +80,7 @@ def take_part(make, coordinator):
     model = jepaflow.load(home / "workspace" / "sites" / "north" / "models" / name / "1")
     outputs = {key: values.tolist() for key, values in model.predict(kept_input).items() if key != "names"}
     (home / "outputs.json").write_text(json.dumps(outputs))
-    for path in [path for pattern in LEFT_OUT for path in home.glob(pattern)]:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    remove(home, LEFT_OUT)
 
 
 if __name__ == "__main__":
@@ -89,5 +88,4 @@ if __name__ == "__main__":
         key = public_text(create_key(coordinator_key_path()))
         for each in (digits, pulses):
             take_part(each, key)
-        for folder in ("workspace", "bucket", "published"):
-            shutil.rmtree(HOME / folder)
+        remove(HOME, ("workspace", "bucket", "published"))

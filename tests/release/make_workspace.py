@@ -75,8 +75,12 @@ def tidy(workspace):
     """Without what is made again at need, and with MLflow's database as text, which packs far smaller."""
     with contextlib.closing(sqlite3.connect(workspace / "mlflow.db")) as database:
         (workspace / "mlflow.sql").write_text("\n".join(database.iterdump()))
-    for pattern in LEFT_OUT:
-        for path in list(workspace.glob(pattern)):
+    remove(workspace, LEFT_OUT)
+
+
+def remove(folder, patterns):
+    for pattern in patterns:
+        for path in list(folder.glob(pattern)):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 

@@ -119,7 +119,9 @@ def test_commands_and_the_summary_have_the_keys_that_the_reference_lists(kept, s
     monkeypatch.chdir(kept.home)
     np.save("images.npy", np.load("outputs.npz")["images"])
     key, summary = succeeds("site", "key"), succeeds("run", "--resume", "last")
-    gains = {"scores", "intervals", "by_class", "uses", "metric", "n", "model"}  # they have a row of their own
+    (row,) = (row for row in page.splitlines() if row.startswith("| [what a site gained]"))
+    gains = set(re.findall(r"\w+", row.split(" | ")[-1])) - {"and", "each", "of", "shared", "personal", "alone"}
+    assert gains & summary["sites"][0].keys() in (gains, set())  # a run of 0.1.0 has none of them
     found = {
         "jepaflow site key": key,
         "jepaflow runs": {"runs", "each", "with", *succeeds("runs")["runs"][0]},
