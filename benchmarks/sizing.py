@@ -43,7 +43,6 @@ VIT_L = {"encoder": "vit", "width": 1024, "depth": 24, "heads": 16, "patch": 16,
 ONE_STEP = {"steps": 1, "batch_size": 4}
 MODELS = {
     "convnet": {"train": {"steps": 30}},
-    "convnet-one-shard": {"train": {"steps": 30}, "sharding": {"shards": 1, "parity": 0}},
     "vit-l": {"model": VIT_L, "train": ONE_STEP},
     "vit-l-quarter": {"model": VIT_L | {"depth": 6}, "train": ONE_STEP},
 }
@@ -87,11 +86,11 @@ def transport(url: str, folder: RunFolder, update: str, repeats: int) -> None:
     def exchange() -> None:
         site_folder.write("orders/0", bytes(3000))
         site_folder.read("answers/0")
-        site_folder.outputs("0").copy(update, received)
+        site_folder.fetch("0", update, received, sys.maxsize)
         site_folder.remove(["orders/0"])
 
     try:
-        store.copy(update, site_folder.outputs("0"))
+        site_folder.send("0", store, update, bundle=True)
         site_folder.write("answers/0", response)
         down, up = (store.manifest(ref).stored_bytes / 1e6 for ref in (weights, update))
         print(f"A site and round: {down:,.2f} MB down, {up:,.2f} MB up, and a trace of {len(response) / 1e3:,.0f} kB")
@@ -146,7 +145,7 @@ def main(url: str, model: str, *counts: str) -> None:
         if model == "convnet":  # any wider embedding is folded to the same size
             periodic, last = (sums_bytes(folder, recover=recover) / 1e6 for recover in (False, True))
             print(f"A site's sums: {periodic:.1f} MB for an evaluation, {last:.1f} MB with recoverability")
-        transport(url, folder, update, repeats=50 if model.startswith("convnet") else 1)
+        transport(url, folder, update, repeats=50 if model == "convnet" else 1)
         for count in counts:
             round_of(int(count), folder, update)
 

@@ -30,17 +30,18 @@ MAX_SUMS_BYTES = 2 << 30
 SPARE_BYTES = 1 << 20
 
 Part = TypeVar("Part")
+Fetch = Callable[[str, Store, int], None]  # brings a ref that the site sent into a store, up to so many bytes
 _SHARING = threading.Lock()
 _refs: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
 class RemoteCall:
-    """`tensors` gives the store of each ref that the site needs. `receive` takes the response and its store."""
+    """`tensors` gives the store of each ref that the site needs. `receive` makes the reply of a response."""
 
     work: Job
     tensors: dict[str, str]
-    receive: Callable[[Response, Store], Value]
+    receive: Callable[[Response, Fetch], Value]
 
 
 def remote_call(job: str, request: Any) -> RemoteCall:
@@ -48,7 +49,7 @@ def remote_call(job: str, request: Any) -> RemoteCall:
 
 
 def _prepare(job: str, request: PrepareRequest) -> RemoteCall:
-    def receive(response: Response, _: Store) -> Value:
+    def receive(response: Response, _: Fetch) -> Value:
         prepared = _expected(response.prepared)
         return prepared.model_copy(
             update={"site": prepared.site.model_copy(update={"name": request.site}), "own": None}
@@ -63,12 +64,12 @@ def _train(job: str, request: SiteRequest) -> RemoteCall:
     folder = RunFolder(Path(request.run_folder))
     run, store = load_run(folder), Store(str(folder.store))
 
-    def receive(response: Response, sent: Store) -> Value:
+    def receive(response: Response, fetch: Fetch) -> Value:
         trained, trace = _expected(response.trained), folder.trace(request.site, request.round)
         if trained.update:
             shards = 1 + run.config.sharding.parity
             most = MAX_BYTES_FACTOR * shards * store.manifest(request.weights).data_bytes + SPARE_BYTES
-            sent.copy(trained.update, store, most)
+            fetch(trained.update, store, most)
         if trained.trace:
             trace.parent.mkdir(parents=True, exist_ok=True)
             trained.trace.save(trace)
@@ -91,8 +92,8 @@ def _train(job: str, request: SiteRequest) -> RemoteCall:
 
 
 def _measure(job: str, request: EvaluationRequest) -> RemoteCall:
-    def receive(response: Response, sent: Store) -> Value:
-        sent.copy(ref := _expected(response.sums), Store(request.scratch), MAX_SUMS_BYTES)
+    def receive(response: Response, fetch: Fetch) -> Value:
+        fetch(ref := _expected(response.sums), Store(request.scratch), MAX_SUMS_BYTES)
         return Sums(site=request.site.name, ref=ref)
 
     candidate, readouts = request.candidate, request.readouts

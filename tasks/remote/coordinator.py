@@ -1,6 +1,7 @@
 """The coordinator's end: a job becomes a signed request in the bucket, and the site's signed response its reply."""
 
 import contextlib
+import functools
 import re
 import sys
 import threading
@@ -20,7 +21,7 @@ from jepaflow.tasks.remote.calls import remote_call
 from jepaflow.tasks.remote.keys import coordinator_key_path, read_key
 from jepaflow.tasks.remote.protocol import BadSignature, Masking, Request, Response, signed, verified
 from jepaflow.tasks.remote.settings import Refusal, check_settings, settings_of
-from jepaflow.tasks.remote.transport import SiteFolder, pause_after, publish_release, shared_store
+from jepaflow.tasks.remote.transport import SiteFolder, open_shelf, pause_after, shared_store
 from jepaflow.tasks.run.executor import Reply, SiteFailure
 from jepaflow.tasks.sharding.manifest import first_problem
 from jepaflow.tasks.sharding.store import ShardError, Store, check_store
@@ -38,9 +39,8 @@ class RemoteExecutor:
         self._key = read_key(coordinator_key_path(), "`jepaflow site key` makes it, and prints what the sites need.")
         check_store(self._url, "runner.store")
         self._patience, self._shelf_name = config.runner.patience, uuid.uuid4().hex
-        self._shared = SharedTensors(shared_store(self._url, self._shelf_name))
+        self._shared = SharedTensors(open_shelf(self._url, self._shelf_name))
         self._roster = tuple(sorted(self._keys)) if config.federation.secure else ()
-        publish_release(self._url)
         self._waiting: dict[str, str] = {}
         self._closed = threading.Event()
         print(f"Reaching {counted(len(self._keys), 'remote site')} through {self._url}…", file=sys.stderr)
@@ -79,7 +79,7 @@ class RemoteExecutor:
                 response = self._await(site_folder, request)
                 if response.failure:
                     raise SiteFailure(response.failure.reason, printable(response.failure.evidence))
-                return reply.model_validate(call.receive(response, site_folder.outputs(request.id)))
+                return reply.model_validate(call.receive(response, functools.partial(site_folder.fetch, request.id)))
             except ShardError as error:
                 raise SiteFailure("corrupt_shard", f"what it sent cannot be taken ({error})") from None
             finally:

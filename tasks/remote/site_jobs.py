@@ -50,7 +50,7 @@ from jepaflow.tasks.remote.protocol import (
 from jepaflow.tasks.remote.secure import Masker
 from jepaflow.tasks.remote.settings import Refusal, config_at_site
 from jepaflow.tasks.remote.site_models import publish, sign, versions_folder
-from jepaflow.tasks.remote.transport import SiteFolder, shared_store
+from jepaflow.tasks.remote.transport import SiteFolder, reads_bundles, shared_store
 from jepaflow.tasks.run.description import Run, save_run
 from jepaflow.tasks.run.environment import Environment, usable_cores
 from jepaflow.tasks.run.executor import Executor, Reply
@@ -294,7 +294,8 @@ class SiteWork:
             digest = described.model.frozen
 
     def _send(self, request: Request, store: Store, ref: str) -> None:
-        store.copy(ref, SiteFolder(self._site.store, self._site.name).outputs(request.id, request.patience))
+        folder = SiteFolder(self._site.store, self._site.name, request.patience)
+        folder.send(request.id, store, ref, bundle=reads_bundles(self._site.store, request.shelf))
 
     def _forget_old_runs(self) -> None:
         for start in self._home.glob("runs/*/run.json"):

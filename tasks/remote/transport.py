@@ -1,10 +1,12 @@
 """Where things lie in the store that the coordinator and its sites share. Each folder has one writer.
 
-shelves/release             the coordinator's jepaflow release, for `site check`
-shelves/SHELF/REF/          weights, from the coordinator
-sites/NAME/orders/ID        a request, for as long as the coordinator waits for it
-sites/NAME/answers/ID       its response
-sites/NAME/answers/ID.out/  the tensors that the response names
+shelves/release                   the coordinator's jepaflow release, for `site check`
+shelves/SHELF/REF/                weights, from the coordinator
+shelves/SHELF/bundles             empty: this coordinator reads bundles, which that of release 0.1.0 does not
+sites/NAME/orders/ID              a request, for as long as the coordinator waits for it
+sites/NAME/answers/ID             its response
+sites/NAME/answers/ID.bundle      the tensors that the response names, if they are small
+sites/NAME/answers/ID.out/REF/    or else
 """
 
 import contextlib
@@ -15,6 +17,7 @@ from pathlib import Path
 
 from jepaflow.configs.support.files import write_atomically
 from jepaflow.tasks.remote.protocol import MAX_MESSAGE_BYTES
+from jepaflow.tasks.sharding.bundles import MAX_BUNDLE_BYTES, Bundle
 from jepaflow.tasks.sharding.objects import Objects
 from jepaflow.tasks.sharding.store import Store
 
@@ -29,7 +32,7 @@ class SiteFolder:
 
     def __init__(self, url: str, site: str, patience: float | None = None) -> None:
         self.url = f"{url.rstrip('/')}/sites/{site}"
-        self._objects = _objects(self.url, patience)
+        self._objects, self._patience = _objects(self.url, patience), patience
 
     def read(self, path: str) -> bytes | None:
         try:
@@ -46,23 +49,51 @@ class SiteFolder:
     def remove(self, paths: Iterable[str]) -> None:
         self._objects.remove(paths)
 
-    def outputs(self, request: str, patience: float | None = None) -> Store:
-        return Store(f"{self.url}/answers/{request}.out", patience)
+    def send(self, request: str, store: Store, ref: str, *, bundle: bool) -> None:
+        """The tensors of the response to a request."""
+        if bundle and (content := store.bundle(ref)):
+            self.write(f"answers/{request}.bundle", content)
+        else:
+            store.copy(ref, self._outputs(request))
+
+    def fetch(self, request: str, ref: str, store: Store, max_bytes: int) -> None:
+        """What `send` sent, in either form."""
+        try:
+            content = self._objects.read(path := f"answers/{request}.bundle", MAX_BUNDLE_BYTES)
+        except FileNotFoundError:
+            self._outputs(request).copy(ref, store, max_bytes)
+        else:
+            bundle = Bundle(content, ref, f"{self.url}/{path}")
+            store.add(bundle, bundle.manifest, max_bytes)
+
+    def _outputs(self, request: str) -> Store:
+        return Store(f"{self.url}/answers/{request}.out", self._patience)
 
 
 def shared_store(url: str, shelf: str, patience: float | None = None) -> Store:
     return Store(f"{url.rstrip('/')}/shelves/{shelf}", patience)
 
 
-def publish_release(url: str) -> None:
-    _objects(f"{url.rstrip('/')}/shelves", None).write({"release": importlib.metadata.version("jepaflow").encode()})
+def open_shelf(url: str, shelf: str) -> Store:
+    """Tells the sites this coordinator's release, and that it reads bundles."""
+    notes = {"release": importlib.metadata.version("jepaflow").encode(), f"{shelf}/bundles": b""}
+    _objects(f"{url.rstrip('/')}/shelves", None).write(notes)
+    return shared_store(url, shelf)
+
+
+def reads_bundles(url: str, shelf: str) -> bool:
+    return _note(url, f"{shelf}/bundles") is not None
 
 
 def coordinator_release(url: str) -> str | None:
     """Unsigned, so only for a message. None before the first run, and under a coordinator of release 0.1.0."""
+    return _note(url, "release")
+
+
+def _note(url: str, path: str) -> str | None:
     try:
-        return _objects(f"{url.rstrip('/')}/shelves", 0).read("release", 40).decode(errors="replace")
-    except OSError:
+        return _objects(f"{url.rstrip('/')}/shelves", 0).read(path, 40).decode(errors="replace")
+    except OSError:  # a site may not list the shelves, so S3 refuses it an absent object
         return None
 
 

@@ -14,15 +14,19 @@ from typing import BinaryIO, Protocol
 PARTIAL = ".shard-partial"
 
 
-class Folder(Protocol):
+class Source(Protocol):
+    remote: bool  # opening a file waits for the network
+
     def locate(self, name: str) -> str:
         """The path or URL of a file."""
 
-    def size(self, name: str) -> int | None:
-        """None unless there is a plain file of this name."""
-
     def open(self, name: str, most: int) -> BinaryIO:
         """At least the first `most` bytes. FileNotFoundError unless there is a plain file of this name."""
+
+
+class Folder(Source, Protocol):
+    def size(self, name: str) -> int | None:
+        """None unless there is a plain file of this name."""
 
     def writing(self, names: Sequence[str]) -> AbstractContextManager[list[BinaryIO]]:
         """Files that take these names, durably, once the block ends without an error."""
@@ -49,6 +53,8 @@ def _sync_folder(path: Path) -> None:
 
 
 class DiskFolder:
+    remote = False
+
     def __init__(self, path: Path) -> None:
         self.path = path
 

@@ -88,6 +88,8 @@ class Objects:
 class ObjectFolder:
     """A Folder in an object store."""
 
+    remote = True
+
     def __init__(self, objects: Objects, path: str) -> None:
         self.objects, self.path = objects, path
 

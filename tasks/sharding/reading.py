@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import BinaryIO
 
-from jepaflow.tasks.sharding.folders import DiskFolder, Folder
+from jepaflow.tasks.sharding.folders import Source
 from jepaflow.tasks.sharding.manifest import (
     MANIFEST_NAME,
     MAX_MANIFEST_BYTES,
@@ -25,7 +25,7 @@ MIN_THREAD_BYTES = 2 << 20  # less is hashed sooner than a thread starts
 LOST = (errno.ENOENT, errno.EIO)  # gone, or on a bad sector; any other error says nothing about the shard
 
 
-def _bad_manifest(folder: Folder, reason: str) -> ShardError:
+def _bad_manifest(folder: Source, reason: str) -> ShardError:
     return ShardError(f"{folder.locate(MANIFEST_NAME)}: unusable manifest ({reason}).", (MANIFEST_NAME,))
 
 
@@ -35,7 +35,7 @@ def _size(file: BinaryIO) -> int:
     return size
 
 
-def read_manifest(folder: Folder, ref: str | None = None) -> Manifest:
+def read_manifest(folder: Source, ref: str | None = None) -> Manifest:
     try:
         with folder.open(MANIFEST_NAME, MAX_MANIFEST_BYTES + 1) as file:
             if (size := _size(file)) > MAX_MANIFEST_BYTES:
@@ -51,11 +51,15 @@ def read_manifest(folder: Folder, ref: str | None = None) -> Manifest:
 
 
 class ShardReader(ExitStack):
-    """Holds open the shards that it found intact, so that it reads the very files that it checked."""
+    """Holds open the shards that it found intact, so that it reads the very files that it checked.
 
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+    Unless `hashing`, it checks only their sizes and headers. `tensor_bytes` still notices any other damage, but cannot
+    say where it is.
+    """
+
+    def __init__(self, folder: Source, manifest: Manifest, *, hashing: bool = True) -> None:
         super().__init__()
-        self.folder, self.manifest = folder, manifest
+        self.folder, self.manifest, self._hashing = folder, manifest, hashing
         self._files: dict[int, BinaryIO] = {}
         self._damaged: set[int] = set()
 
@@ -65,6 +69,9 @@ class ShardReader(ExitStack):
             file = self.enter_context(self.folder.open(name, size + 1))
             if _size(file) != size:
                 return None
+            if not self._hashing:
+                header = self.manifest.headers[index].content if index < len(self.manifest.data) else b""
+                return file if file.read(len(header)) == header else None
             digest = hashlib.sha256()
             for _, step in chunks(0, size):
                 digest.update(file.read(step))
@@ -76,7 +83,7 @@ class ShardReader(ExitStack):
 
     def _examine(self, indices: Iterable[int]) -> None:
         unknown = sorted(set(indices) - self._files.keys() - self._damaged)
-        quick = isinstance(self.folder, DiskFolder) and max(self.manifest.sizes) < MIN_THREAD_BYTES
+        quick = not self.folder.remote and (not self._hashing or max(self.manifest.sizes) < MIN_THREAD_BYTES)
         with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
             for index, file in zip(unknown, (map if quick else pool.map)(self._open_if_intact, unknown), strict=True):
                 if file is None:

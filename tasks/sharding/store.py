@@ -14,10 +14,11 @@ from torch import Tensor
 from jepaflow.configs.sharding import ShardingConfig
 from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.retries import Outage
-from jepaflow.tasks.sharding.folders import DiskFolder, Folder
+from jepaflow.tasks.sharding.bundles import MAX_BUNDLE_BYTES, bundled
+from jepaflow.tasks.sharding.folders import DiskFolder, Folder, Source
 from jepaflow.tasks.sharding.manifest import MANIFEST_NAME, SHA256_PATTERN, Manifest, ShardError
 from jepaflow.tasks.sharding.objects import ObjectFolder, Objects
-from jepaflow.tasks.sharding.reading import ShardReader, read_manifest
+from jepaflow.tasks.sharding.reading import LOST, ShardReader, read_manifest
 from jepaflow.tasks.sharding.specs import Bytes
 from jepaflow.tasks.sharding.tensors import TORCH_DTYPES, as_raw, bytes_of
 from jepaflow.tasks.sharding.writing import write_shards
@@ -79,7 +80,16 @@ class Store:
         manifest = self.manifest(ref)
         if foreign := {spec.dtype for spec in manifest.tensors.values()} - TORCH_DTYPES.keys():
             raise ShardError(f"{ref}: torch has no dtype {min(foreign)}.", (MANIFEST_NAME,))
-        with ShardReader(self._folder(ref), manifest) as reader:
+        # The hash of the weights proves them. Hashing each shard too is needed only to find a damaged one.
+        try:
+            return self._read(manifest, hashing=False)
+        except (ShardError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in LOST:
+                raise
+        return self._read(manifest, hashing=True)
+
+    def _read(self, manifest: Manifest, *, hashing: bool) -> Stored:
+        with ShardReader(self._folder(manifest.ref), manifest, hashing=hashing) as reader:
             rebuilt = reader.recover(io.BytesIO)  # first, so that only sizes that real files back are allocated
             tensors = {
                 name: torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="cpu")
@@ -91,11 +101,19 @@ class Store:
         return Stored(tensors, manifest.metadata, rebuilt)
 
     def copy(self, ref: str, target: "Store", max_bytes: int | None = None) -> None:
+        target.add(self._folder(ref), self.manifest(ref), max_bytes)
+
+    def bundle(self, ref: str) -> bytes | None:
+        """None if it is too large for one."""
+        manifest = self.manifest(ref)
+        return bundled(self._folder(ref), manifest) if manifest.stored_bytes < MAX_BUNDLE_BYTES else None
+
+    def add(self, source: Source, manifest: Manifest, max_bytes: int | None = None) -> None:
         """File by file. A damaged shard is left out, for whoever reads the copy to rebuild or report."""
-        manifest, folder = self.manifest(ref), target._folder(ref)
+        folder = self._folder(ref := manifest.ref)
         if max_bytes is not None and manifest.stored_bytes > max_bytes:
             raise ShardError(f"{ref}: it has {manifest.stored_bytes:,} bytes, over the limit of {max_bytes:,}.")
-        with ShardReader(self._folder(ref), manifest) as reader, folder.claimed():
+        with ShardReader(source, manifest) as reader, folder.claimed():
             intact = reader.intact()
             with folder.writing(list(intact)) as files:
                 for source, file in zip(intact.values(), files, strict=True):

@@ -1,5 +1,6 @@
 """What an update must be, whatever its peers sent: readable, of this round, of this model, finite."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -85,7 +86,8 @@ def false_claim(claim: Claim, expected: Claim) -> Verdict | None:
 
 
 def non_finite(tensors: Mapping[str, Tensor]) -> Verdict | None:
-    name = next((name for name, tensor in tensors.items() if not tensor.isfinite().all()), None)
+    suspects = (name for name, tensor in tensors.items() if not math.isfinite(tensor.sum()))  # a sum is far cheaper
+    name = next((name for name in suspects if not tensors[name].isfinite().all()), None)
     return None if name is None else Verdict(reason="nan", evidence=f"{name} holds NaN or Inf")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,7 +22,7 @@ from jepaflow.tasks.evaluation.probes import validate_heads
 from jepaflow.tasks.federation.attempts import ask_site, round_requests
 from jepaflow.tasks.federation.rounds import open_journal
 from jepaflow.tasks.remote.keys import peer_key_text
-from jepaflow.tasks.remote.transport import _Files
+from jepaflow.tasks.remote.transport import SiteFolder, _Files
 from jepaflow.tasks.run.journal import read_journal
 from jepaflow.tasks.sharding.store import Store
 
@@ -153,19 +154,19 @@ def test_a_site_that_is_killed_in_a_round_pauses_the_run_which_resumes_to_the_sa
 def test_whole_runs_leave_only_noise_in_the_store_and_reach_the_plain_result(three, monkeypatch):
     with three.all_serving(pinning(three, required=False)):
         plain = three.run({"name": "plain", "federation.screening.updates": False})
-    tensors, messages, copy, write = [], [], Store.copy, _Files.write
+    tensors, messages, send, write = [], [], SiteFolder.send, _Files.write
 
-    def copied(store, ref, target, *limit):
-        if "/sites/north/answers/" in target.url:
+    def sent(folder, request, store, ref, **form):
+        if folder.url.endswith("/sites/north"):
             tensors.extend(store.get(ref).tensors.values())
-        copy(store, ref, target, *limit)
+        send(folder, request, store, ref, **form)
 
     def written(files, contents):
         if files._root.name == "north":
-            messages.extend(text for path, text in contents.items() if path.startswith("answers/") and text)
+            messages.extend(text for path, text in contents.items() if re.fullmatch(r"answers/\w+", path) and text)
         write(files, contents)
 
-    monkeypatch.setattr(Store, "copy", copied)
+    monkeypatch.setattr(SiteFolder, "send", sent)
     monkeypatch.setattr(_Files, "write", written)
     shared = {"south": {"share": ["scores", "traces"]}}
     with three.all_serving(lambda name: {"secure": {"peers": three.peers(name)} | shared.get(name, {})}):

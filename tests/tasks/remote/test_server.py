@@ -118,7 +118,7 @@ def test_the_sites_limits_hold_whatever_it_is_asked(study, work):
         assert "too few samples in this round" in refusal(post(study, request_for(study, short)))
         order = request_for(study, measure)
         SiteFolder(study.url, "north").write(f"orders/{order.id}", signed(order, study.coordinator))
-        outputs = SiteFolder(study.url, "north").outputs(order.id)
+        outputs = Store(f"{study.url}/sites/north/answers/{order.id}.out")
         assert outputs.get(until(outputs.refs)[0]).tensors["spectral.clean.count"] == 25
         SiteFolder(study.url, "north").remove([f"orders/{order.id}"])
     with study.serving("north", limits={"fewest_samples": 180}):
