@@ -10,7 +10,7 @@ from torch.nn import functional
 from jepaflow.configs.model import ViewsConfig
 from jepaflow.models.channel_groups import MOTION, channel_groups
 from jepaflow.models.inputs import InputSpec
-from jepaflow.models.upload import upload
+from jepaflow.models.upload import as_index, upload
 
 # A power of exactly 0 takes a slow path on CPUs.
 DARKEST = 1e-4
@@ -133,7 +133,7 @@ def sensor_view(signals: Tensor, speed: Tensor, config: ViewsConfig, spec: Input
     assert spec.rate
     groups, present = channel_groups(spec.channels), signals.ne(0).any(-1)
     view = _with_motion(signals, groups, config, spec.rate, generator) * present[..., None]
-    for places in groups.values():
+    for places in (as_index(group, signals.device) for group in groups.values()):
         kept = view[:, places] * kept_sensors(present[:, places], config, generator)[..., None]
         power = kept.square().mean(-1).sum(-1) / kept.ne(0).any(-1).sum(-1).clamp(min=1)
         view[:, places] = kept / power.clamp(min=1e-6).sqrt()[:, None, None]
@@ -154,12 +154,13 @@ def _with_motion(
     if not moving or not config.motion:
         return signals
     count, channels, _ = signals.shape
-    other = signals[torch.randperm(count, generator=generator)][:, moving]
+    axes = as_index(moving, signals.device)
+    other = signals[as_index(torch.randperm(count, generator=generator), signals.device)][:, axes]
     mix = torch.randn(count, channels, len(moving), generator=generator) / math.sqrt(len(moving))
     delay = torch.rand(count, channels, generator=generator) * LONGEST_ECHO_SECONDS * rate
     with torch.autocast(other.device.type, enabled=False):
         added = retime(upload(mix, other.device) @ other, torch.ones(()), -delay)
-    added[:, moving] = other
+    added[:, axes] = other
     gain = _uniform(config.motion, generator, count, 1, 1).clamp(min=0)  # so half of the windows stay as they are
     return torch.addcmul(signals, upload(gain, other.device), added)
 

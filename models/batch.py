@@ -1,7 +1,7 @@
 """A batch: named tensors, with each sample's id and group."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ class Batch:
     tensors: Mapping[str, Tensor]
     ids: Tensor
     groups: Tensor
+    _uploads: tuple[tuple[Tensor, Tensor], ...] = field(default=(), repr=False, compare=False)
 
     @property
     def x(self) -> Tensor:
@@ -32,7 +33,13 @@ class Batch:
         )
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, tensors={name: upload(tensor, device) for name, tensor in self.tensors.items()})
+        moved = {name: upload(tensor, device) for name, tensor in self.tensors.items()}
+        return replace(self, tensors=moved, _uploads=tuple(zip(self.tensors.values(), moved.values(), strict=True)))
+
+    def on_cpu(self, name: str) -> Tensor:
+        """Without waiting for the device, unless the tensor was replaced there."""
+        tensor = self.tensors[name]
+        return next((source for source, moved in self._uploads if moved is tensor), tensor).cpu()
 
 
 class SampleSource(Protocol):

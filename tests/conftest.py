@@ -2,6 +2,7 @@ import io
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -86,3 +87,11 @@ def chromium(tmp_path):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
         yield browser
+
+
+@pytest.fixture
+def device_waits():
+    """Each operation at which the CPU would have had to wait for a GPU."""
+    if not (stand_in := sys.modules.get("stand_in")):
+        pytest.skip("only the stand-in device counts its waits")
+    return stand_in.waits

@@ -43,7 +43,7 @@ class LaggedJepa(CrossJepa):
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
         windows, speed = self.aligned_windows(batch, generator)
-        lags = self._lags(batch.tensors["ptt_ms"].float().cpu() / speed[:, 0], generator)
+        lags = self._lags(batch.on_cpu("ptt_ms").float() / speed[:, 0], generator)
         later_ppg = retime(windows[:, 1:], torch.ones(()), lags[:, None] / 1000 * self.rate)
         windows = torch.cat([windows[:, :1], later_ppg], 1)
         targets = self.targets(windows)

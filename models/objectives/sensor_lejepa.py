@@ -22,6 +22,7 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.base import Objective, Outcome
 from jepaflow.models.objectives.lejepa import build_projector, lejepa_outcome
 from jepaflow.models.statistics.distributed import shared
+from jepaflow.models.upload import as_index, upload
 
 
 class SensorLeJepa(Objective):
@@ -42,17 +43,23 @@ class SensorLeJepa(Objective):
 
     def forward(self, batch: Batch, generator: Generator) -> Outcome:
         model, sensors = self.config.model, self.sensors
-        pair = batch.x, batch.tensors.get("partner", batch.x)
+        names, device = ("x", "partner" if "partner" in batch.tensors else "x"), batch.x.device
         speed = draw_speeds(len(batch), self.config.views, generator)
-        views = torch.stack([sensor_view(x, speed, self.config.views, self.spec, generator) for x in pair])
-        present = torch.stack([is_present(views[:, :, places]).all(0) for places in sensors.places.values()], -1)
+        views = torch.stack(
+            [sensor_view(batch.tensors[name], speed, self.config.views, self.spec, generator) for name in names]
+        )
+        # A view has the groups that its window has. Finding them on the CPU spares a wait for the device.
+        pair = torch.stack([batch.on_cpu(name) for name in names])
+        found = torch.stack([is_present(pair[:, :, places]).all(0) for places in sensors.places.values()], -1)
+        present = upload(found, device)
         shares = views.new_zeros(2, *present.shape, model.width)
         features, own_losses = [], []
         for index, (places, group) in enumerate(zip(sensors.places.values(), sensors.groups, strict=True)):
             features.append(views.new_zeros(len(batch), group.features))
             # Only the rows that have the group, so that the zeros of the others stay out of its BatchNorm.
-            if len(rows := present[:, index].nonzero()[:, 0]):
-                pooled = shared(lambda x, group=group: group(x)[0], views[:, rows][:, :, places].flatten(0, 1))
+            if len(rows := as_index(found[:, index].nonzero()[:, 0], device)):
+                own = views[:, rows][:, :, as_index(places, device)]
+                pooled = shared(lambda x, group=group: group(x)[0], own.flatten(0, 1))
                 features[-1][rows] = pooled[: len(rows)].detach().float()
                 shares[:, rows, index] = sensors.to_joint[index](pooled).unflatten(0, (2, -1)).float()
                 projections = self.projectors[index](pooled).unflatten(0, (2, -1))
@@ -60,7 +67,7 @@ class SensorLeJepa(Objective):
         kept = self._kept_groups(present.expand(2, -1, -1), generator).float()
         joint = sensors.fuse(shares, kept)
         group_of = [index for index, places in enumerate(sensors.places.values()) for _ in places]
-        spectrum = shared(sensors.spectrum, (views * kept[..., group_of, None]).flatten(0, 1))
+        spectrum = shared(sensors.spectrum, (views * kept[..., as_index(group_of, device), None]).flatten(0, 1))
         embedded = torch.cat([*features, joint[0].float(), spectrum[: len(batch)].float()], 1)
         outcome, of_spectrum = (
             lejepa_outcome(projector(each).unflatten(0, (2, -1)), embedded, model, generator)
@@ -73,7 +80,7 @@ class SensorLeJepa(Objective):
         """Motion is never left alone, or the views could agree only on the cadence."""
         kept = kept_sensors(present, self.config.views, generator)
         others = [index for index, name in enumerate(self.sensors.places) if name not in MOTION]
-        return torch.where(kept[..., others].any(-1, keepdim=True), kept, present)
+        return torch.where(kept[..., as_index(others, kept.device)].any(-1, keepdim=True), kept, present)
 
     def training_batches(self, samples: SampleSource) -> Callable[[np.ndarray], Batch]:
         """Each has a `partner` beside `x`: a window of the same record, up to `views.nearby` seconds away."""

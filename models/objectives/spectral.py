@@ -88,9 +88,11 @@ class Spectral(Objective):
         """For held-out batches: always at the embedding timestep, and without gradient."""
         alpha_bar = self.alpha_bars[self.config.embed_timestep]
         views = self._noised_twice(batch.x, alpha_bar, generator)
-        pair = torch.cat([self._features(view, alpha_bar, nullcontext) for view in views], 1)
+        pair = torch.cat([self._features(view, alpha_bar, nullcontext) for view in views], 1).cpu()
         # A batch can be smaller than K here, and the axes that it cannot estimate would count as disagreement.
-        return _outcome(Agreement.of(Moments.of(pair), self.config.ridge, max(1, len(batch) // 2)), pair)
+        return _outcome(
+            Agreement.of(Moments.of(pair), self.config.ridge, max(1, len(batch) // 2)), pair, batch.x.device
+        )
 
     def backward(self, batch: Batch, generator: Generator, precision: Precision) -> Outcome:
         """The gradient of the whole batch's loss, whatever the chunk and however ranks share the batch."""
@@ -105,11 +107,13 @@ class Spectral(Objective):
         kept = self._embed(b, alpha_bar, precision) if len(chunks) == 1 else None
         of_b = self._features(b, alpha_bar, precision) if kept is None else kept.detach()
         pair = torch.cat([self._features(a, alpha_bar, precision), of_b], 1)
-        agreement = Agreement.of(Moments.of(pair), self.config.ridge)
-        for chunk, gradient in zip(chunks, self._chunks(agreement.gradient(pair)), strict=True):
+        here = pair.cpu()  # the step's one wait: an eigendecomposition waits on any device
+        agreement = Agreement.of(Moments.of(here), self.config.ridge)
+        gradients = self._chunks(upload(agreement.gradient(here).to(pair.dtype), pair.device))
+        for chunk, gradient in zip(chunks, gradients, strict=True):
             features = self._embed(chunk, alpha_bar, precision) if kept is None else kept
-            features.backward(gradient.to(features))
-        return _outcome(agreement, pair, timestep=torch.tensor(float(timestep)))
+            features.backward(gradient)
+        return _outcome(agreement, here, pair.device, timestep=torch.tensor(float(timestep)))
 
     def views(self, batch: Batch, generator: Generator) -> Tensor:
         """Two noisings at the embedding timestep, each over √ᾱ: the embedder scales its input by that again."""
@@ -135,7 +139,9 @@ class Spectral(Objective):
         return rows.split(self.config.chunk * rank_count())
 
 
-def _outcome(agreement: Agreement, pair: Tensor, **terms: Tensor) -> Outcome:
-    a, b = (upload(view.float(), pair.device)[:, None] for view in agreement.standardise(pair))
-    terms = {name: upload(value.float(), pair.device) for name, value in (agreement.terms() | terms).items()}
-    return Outcome(-terms["correlation"], terms, prediction=b, target=a, features=pair.chunk(2, 1)[0].float())
+def _outcome(agreement: Agreement, pair: Tensor, device: torch.device, **terms: Tensor) -> Outcome:
+    a, b = (upload(view.float(), device)[:, None] for view in agreement.standardise(pair))
+    terms = {name: upload(value.float(), device) for name, value in (agreement.terms() | terms).items()}
+    return Outcome(
+        -terms["correlation"], terms, prediction=b, target=a, features=upload(pair.chunk(2, 1)[0].float(), device)
+    )

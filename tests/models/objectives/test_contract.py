@@ -229,3 +229,13 @@ def test_it_gives_the_same_loss_and_embeddings_on_any_device(build, spec):
         assert objective.views(moved, seeded()).device.type == objective(moved, seeded()).loss.device.type == each.type
         results.append((loss.cpu(), objective.embedder()(moved.x)[0].detach().cpu()))
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.device
+def test_a_step_does_not_wait_for_the_device_except_to_whiten(case, build, spec, device_waits):
+    device = choose_device("auto")
+    objective = build().to(device)
+    for seed in range(2):  # the first may upload constants
+        device_waits.clear()
+        take_step(objective, batch_for(spec).to(device), seed)
+    assert len(device_waits) == (case[0] == "spectral"), device_waits

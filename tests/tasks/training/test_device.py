@@ -1,4 +1,3 @@
-import sys
 from dataclasses import replace
 
 import pytest
@@ -38,12 +37,10 @@ def second_round(optimizer, steps, on_batch=lambda step, batch: batch):
 
 @pytest.mark.device
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_a_gpu_is_waited_for_in_one_step_of_ten_at_most(optimizer):
-    if not (stand_in := sys.modules.get("stand_in")):
-        pytest.skip("only the stand-in device counts its waits")
+def test_a_gpu_is_waited_for_in_one_step_of_ten_at_most(optimizer, device_waits):
     counts = {}
     recorded = second_round(
-        optimizer, range(100, 142), lambda step, batch: counts.update({step: len(stand_in.waits)}) or batch
+        optimizer, range(100, 142), lambda step, batch: counts.update({step: len(device_waits)}) or batch
     )
     waiting = [step for step in range(101, 141) if counts[step + 1] > counts[step]]
     assert not recorded.error and 125 in waiting and len(waiting) <= 4
