@@ -15,7 +15,6 @@ from jepaflow.models.objectives.base import Objective
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.models.objectives.spectral import Agreement
 from jepaflow.models.seeding import seed_for
-from jepaflow.models.statistics.moments import Moments
 
 VARIANCES = 40 * 0.7 ** torch.arange(20)
 OUTPUTS = 3
@@ -60,7 +59,7 @@ def learned_eigenvalues(objective: Objective, alpha_bar: float) -> list[float]:
     x = draw(TEST_SAMPLES, generator)
     views = diffuse(x, torch.randn(2, *x.shape, generator=generator), alpha_bar, embedder.normalise)
     pair = torch.cat([embedder.embed_noisy(view, alpha_bar) for view in views], 1)
-    return sorted(Agreement.of(Moments.of(pair), Config().spectral.ridge).correlations.tolist(), reverse=True)
+    return sorted(Agreement.of(pair, Config().spectral.ridge).correlations.tolist(), reverse=True)
 
 
 def main() -> None:

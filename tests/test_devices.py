@@ -26,7 +26,7 @@ def on_stand_in(*arguments, **options):
 
 
 def test_every_objective_and_optimizer_runs_on_it():
-    files = TESTS / "models/objectives/test_contract.py", TESTS / "tasks/training/test_device.py"
+    files = TESTS / "models/objectives", TESTS / "tasks/training/test_device.py"
     assert "skipped" not in on_stand_in("pytest", "-q", "-m", "device", *files)
 
 

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+FLOAT32_RIDGE = 1e-4  # with less, rounding can leave a collapsed batch's covariance without a Cholesky factor
+
 
 def effective_rank(values: Tensor) -> float:
     """exp of the entropy of the L1-normalised values (Roy and Vetterli, 2007); 0 if they are all zero."""
@@ -62,3 +64,12 @@ def ridge_whitening(covariance: Tensor, ridge: float) -> Tensor:
     variances = variances.clamp(min=0)
     delta = max(ridge, ROUNDING) * variances.mean() if variances.any() else 1.0
     return (axes * (variances + delta).rsqrt()).flip(1)
+
+
+def triangular_whitening(centred: Tensor, ridge: float) -> Tensor:
+    """`ridge_whitening` for rows whose columns are nearly their principal axes already. It never waits for a GPU."""
+    covariance = centred.T @ centred / len(centred)
+    mean, identity = covariance.diagonal().mean(), torch.eye(len(covariance), device=centred.device)
+    delta = torch.where(mean == 0, 1.0, max(ridge, FLOAT32_RIDGE) * mean)
+    root = torch.linalg.cholesky_ex(covariance + delta * identity, upper=True).L
+    return torch.linalg.solve_triangular(root, identity, upper=True)

@@ -232,10 +232,10 @@ def test_it_gives_the_same_loss_and_embeddings_on_any_device(build, spec):
 
 
 @pytest.mark.device
-def test_a_step_does_not_wait_for_the_device_except_to_whiten(case, build, spec, device_waits):
+def test_a_step_does_not_wait_for_the_device(build, spec, device_waits):
     device = choose_device("auto")
     objective = build().to(device)
-    for seed in range(2):  # the first may upload constants
+    for seed in range(2):  # the first may upload constants, or find axes
         device_waits.clear()
         take_step(objective, batch_for(spec).to(device), seed)
-    assert len(device_waits) == (case[0] == "spectral"), device_waits
+    assert device_waits == []

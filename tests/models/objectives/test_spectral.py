@@ -12,8 +12,10 @@ from jepaflow.models.batch import Batch
 from jepaflow.models.diffusion import alpha_bars, diffuse
 from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.registry import build_objective
+from jepaflow.models.objectives.spectral import Agreement
 from jepaflow.models.statistics.moments import Moments
 from jepaflow.models.statistics.spectrum import ridge_whitening
+from jepaflow.tasks.training.device import choose_device
 
 IMAGES = InputSpec(kind="image", channels=("grey",), size=(8, 8), mean=(0.5,), std=(0.3,))
 VECTORS = InputSpec(kind="image", channels=tuple(map(str, range(20))), size=(1, 1), mean=(0,) * 20, std=(1,) * 20)
@@ -99,6 +101,16 @@ def test_a_collapsed_encoder_scores_zero_and_a_broken_one_nan():
         assert check(objective.backward(images(), seeded(), nullcontext).loss.item())
 
 
+@pytest.mark.parametrize("rank", [0, 1, 8])
+def test_whitening_in_axes_found_before_is_exact_on_their_batch_and_finite_on_a_collapsed_one(rank):
+    pair = torch.randn(64, 16, generator=seeded()) * 0.6 ** torch.arange(8).repeat(2)
+    exact = Agreement.of(pair, 1e-4)
+    kept = Agreement.of(pair, 1e-4, axes=exact.axes.float())
+    torch.testing.assert_close(kept.gradient(), exact.gradient().float(), atol=1e-5, rtol=1e-3)
+    collapsed = pair[:, :rank] @ torch.randn(rank, 16, generator=seeded(1))
+    assert Agreement.of(collapsed, 1e-12, axes=kept.axes).gradient().isfinite().all()
+
+
 def test_the_heads_size_does_not_grow_with_the_image():
     small, large = (build(IMAGES.model_copy(update={"size": (side, side)})) for side in (16, 70))
     large.load_state_dict(small.weights())
@@ -120,8 +132,9 @@ def test_a_setting_that_cannot_work_is_refused(setting, message):
         build_objective(load_config("spectral", [setting]), IMAGES)
 
 
+@pytest.mark.device
 def test_it_learns_the_gaussians_closed_form_eigenvalues_at_every_noise_level():
-    variances, generator = 40 * 0.7 ** torch.arange(20), seeded()
+    variances, generator, device = 40 * 0.7 ** torch.arange(20), seeded(), choose_device("auto")
     objective = build(VECTORS, depth=1, train_timesteps=(450, 640), embed_timestep=540, chunk=512)
 
     def draw(count):
@@ -139,11 +152,13 @@ def test_it_learns_the_gaussians_closed_form_eigenvalues_at_every_noise_level():
         return abs(learned - true).max()
 
     assert error(0.05) > 0.1
-    optimizer = torch.optim.Adam(objective.parameters(), 1e-2, fused=True)
+    optimizer = torch.optim.Adam(objective.to(device).parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 300)
-    for _ in range(300):
+    for step in range(300):
         optimizer.zero_grad()
-        objective.backward(batch_of(draw(512)), generator, nullcontext)
+        objective.backward(batch_of(draw(512)).to(device), generator, nullcontext)
         optimizer.step()
         schedule.step()
+        objective.after_step(step, 300)
+    objective.cpu()
     assert max(map(error, (0.02, 0.05, 0.1))) < 0.02

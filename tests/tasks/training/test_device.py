@@ -20,9 +20,12 @@ SPEC = InputSpec(kind="image", channels=("grey",), size=(16, 16), mean=(0.5,), s
 TINY = {"model": {"width": 8, "depth": 2, "projector": [8, 8]}, "train.batch_size": 8}
 
 
-def second_round(optimizer, steps, on_batch=lambda step, batch: batch):
+def second_round(optimizer, steps, on_batch=lambda step, batch: batch, name="lejepa"):
     """After a first one, whose state it loads."""
-    config, samples, state = load_config("digits", TINY | {"train.optimizer": optimizer}), Noise(SPEC, 64, 0), {}
+    config = load_config(
+        "digits", TINY | {"train.optimizer": optimizer, "model.objective": name, "spectral.outputs": 4}
+    )
+    samples, state = Noise(SPEC, 64, 0), {}
     objective = build_objective(config, SPEC).to(device.choose_device("auto"))
     for each in (range(1), steps):
         training = assemble(config, objective, SPEC, samples, 4000, Seeds())
@@ -36,11 +39,11 @@ def second_round(optimizer, steps, on_batch=lambda step, batch: batch):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_a_gpu_is_waited_for_in_one_step_of_ten_at_most(optimizer, device_waits):
+@pytest.mark.parametrize(("optimizer", "name"), [*((each, "lejepa") for each in OPTIMIZERS), ("adamw", "spectral")])
+def test_a_gpu_is_waited_for_in_one_step_of_ten_at_most(optimizer, name, device_waits):
     counts = {}
     recorded = second_round(
-        optimizer, range(100, 142), lambda step, batch: counts.update({step: len(device_waits)}) or batch
+        optimizer, range(100, 142), lambda step, batch: counts.update({step: len(device_waits)}) or batch, name
     )
     waiting = [step for step in range(101, 141) if counts[step + 1] > counts[step]]
     assert not recorded.error and 125 in waiting and len(waiting) <= 4
