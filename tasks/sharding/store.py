@@ -116,8 +116,8 @@ class Store:
         with ShardReader(source, manifest) as reader, folder.claimed():
             intact = reader.intact()
             with folder.writing(list(intact)) as files:
-                for source, file in zip(intact.values(), files, strict=True):
-                    shutil.copyfileobj(source, file)
+                for shard, file in zip(intact.values(), files, strict=True):
+                    shutil.copyfileobj(shard, file)
             with folder.writing([MANIFEST_NAME]) as (file,):
                 file.write(manifest.content)
 
