@@ -18,6 +18,7 @@ SAME_OUTPUT = 1e-3
 CHANNELS_FIRST = (nn.Conv1d, nn.Conv2d, nn.Conv3d, _NormBase, nn.GroupNorm)
 CHANNELS_LAST = (nn.Linear, nn.LayerNorm)
 RECTIFIERS = (nn.ReLU, nn.ReLU6)
+NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm)
 WATCHED = CHANNELS_FIRST + CHANNELS_LAST + RECTIFIERS
 
 
@@ -34,7 +35,8 @@ class Activity:
         self._order: dict[nn.Module, int] = {}
         self._peaks: dict[nn.Module, tuple[Tensor | None, int]] = {}
         self._rectified: set[nn.Module] = set()
-        self._latest: tuple[nn.Module, Tensor] | None = None
+        self._normalised: set[nn.Module] = set()
+        self._latest: tuple[nn.Module, Tensor, object] | None = None
 
     def listen(self) -> None:
         self._order = {}
@@ -54,12 +56,19 @@ class Activity:
             self._order.setdefault(module, len(self._order))
         if not learning or not isinstance(module, WATCHED) or not is_plain(output):
             return
-        if isinstance(module, RECTIFIERS):
-            if self._latest and inputs and inputs[0] is self._latest[1]:
-                self._rectified.add(self._latest[0])
-        elif output.ndim > 1 and output.numel():
-            self._latest = module, output
-            self._note_peaks(module, output.detach())
+        if self._latest and inputs and inputs[0] is self._latest[1]:
+            before, given, made_by = self._latest  # an operation in place changes grad_fn
+            if isinstance(module, RECTIFIERS):
+                self._rectified.add(before)
+            elif (
+                isinstance(module, NORMS) and module._parameters.get("weight") is not None and given.grad_fn is made_by
+            ):
+                self._normalised.add(before)  # its sign says nothing, and the norm's own units are measured
+                self._peaks.pop(before, None)
+        if not isinstance(module, RECTIFIERS) and output.ndim > 1 and output.numel():
+            self._latest = module, output, output.grad_fn
+            if module not in self._normalised or module in self._rectified:
+                self._note_peaks(module, output.detach())
 
     def _note_peaks(self, module: nn.Module, output: Tensor) -> None:
         """A layer's peaks are None once all its units have fired, which a few samples usually show."""

@@ -73,13 +73,14 @@ class LayerProbe:
     @torch.no_grad()
     def layers(self, activity: Activity, optimised: Collection[int], updates: int) -> dict[str, Layer]:
         after = [_rows(parameter) for parameter in self._parameters.values()]
-        moves = _norms(list(torch._foreach_sub(after, _beside(self._before, after)))) if after else []
+        moves = list(torch._foreach_sub(after, _beside(self._before, after))) if after else []
         weights = [_in_memory_order(_real(parameter)) for parameter in self._parameters.values()]
-        summaries = as_floats([value for weight in weights for value in (weight.sum(), *weight.aminmax())])
-        measured = zip(self._parameters.items(), weights, _norms(weights), moves, _norms(self._before), strict=True)
-        layers = {}
-        for index, ((name, parameter), weight, norm, move, before) in enumerate(measured):
-            total, lowest, highest = summaries[3 * index : 3 * index + 3]
+        norms = torch._foreach_norm(weights + moves + self._before) if weights else ()
+        sums, extremes = [weight.sum() for weight in weights], [weight.aminmax() for weight in weights]
+        read = as_floats([*norms, *sums, *(each.min for each in extremes), *(each.max for each in extremes)])
+        layers, count = {}, len(weights)
+        for index, ((name, parameter), weight) in enumerate(zip(self._parameters.items(), weights, strict=True)):
+            norm, move, before, total, lowest, highest = read[index::count]
             size, owner, finite = weight.numel(), self._owners[name], math.isfinite(norm)
             mean = total / size
             layers[name] = Layer(

@@ -165,6 +165,23 @@ def test_dead_units_are_found_behind_a_functional_relu(fit, named):
     assert watch.trace.snapshots[-1].layers["conv.weight"].dead == 15 / 16
 
 
+@pytest.mark.parametrize("rectified_first", [False, True])
+def test_dead_units_are_counted_in_the_layer_that_the_relu_follows(fit, rectified_first):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.norm, self.head = nn.Linear(64, 16), nn.BatchNorm1d(16), nn.Linear(16, 10)
+            (self.linear if rectified_first else self.norm).bias.data = torch.tensor([1.0] + 15 * [-9.0])
+
+        def forward(self, x):
+            x = self.linear(x)
+            return self.head(self.norm(x.relu_()) if rectified_first else relu(self.norm(x)))
+
+    layers = fit(Net(), steps=50).trace.snapshots[-1].layers
+    assert layers["linear.weight"].dead == (15 / 16 if rectified_first else None)
+    assert rectified_first or layers["norm.weight"].dead == 15 / 16
+
+
 @pytest.mark.parametrize(("place", "value"), [("x", math.nan), ("x", math.inf), ("y", math.nan)])
 def test_one_bad_value_is_not_blamed_on_a_high_rate(fit, mlp, place, value):
     model = mlp(outputs=1)
