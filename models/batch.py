@@ -18,7 +18,8 @@ class Batch:
     tensors: Mapping[str, Tensor]
     ids: Tensor
     groups: Tensor
-    _uploads: tuple[tuple[Tensor, Tensor], ...] = field(default=(), repr=False, compare=False)
+    # What `to` uploaded. `replace` does not copy it, so it cannot go stale.
+    _sources: Mapping[str, Tensor] | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def x(self) -> Tensor:
@@ -33,13 +34,13 @@ class Batch:
         )
 
     def to(self, device: torch.device) -> "Batch":
-        moved = {name: upload(tensor, device) for name, tensor in self.tensors.items()}
-        return replace(self, tensors=moved, _uploads=tuple(zip(self.tensors.values(), moved.values(), strict=True)))
+        moved = replace(self, tensors={name: upload(tensor, device) for name, tensor in self.tensors.items()})
+        object.__setattr__(moved, "_sources", self.tensors)
+        return moved
 
     def on_cpu(self, name: str) -> Tensor:
-        """Without waiting for the device, unless the tensor was replaced there."""
-        tensor = self.tensors[name]
-        return next((source for source, moved in self._uploads if moved is tensor), tensor).cpu()
+        """Without waiting for the device."""
+        return (self._sources or self.tensors)[name].cpu()
 
 
 class SampleSource(Protocol):

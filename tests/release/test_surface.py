@@ -59,7 +59,7 @@ PAGE = (ROOT / "docs" / "reference.md").read_text().splitlines()
 INTERNAL = {
     *("Model.__init__", "Watch.__init__", "Watch.trace", "Objective.embedder", "Objective.roles", "Objective.weights"),
     *("Embedder.embed_noisy", "Embedder.normalise", "Embedder.pool", "Batch.take"),
-    *("Objective.fitted_modules", "Objective.training_batches"),
+    *("Objective.fitted_modules", "Objective.training_batches", "Batch.on_cpu"),
 }
 RECORDS = {
     "summary": Summary,
