@@ -96,8 +96,12 @@ def _extend(tree: Tree, folder: Path, children: tuple[Path, ...]) -> Tree:
 
 def _changed(config: Tree, changes: Tree) -> Tree:
     """Sizes for a GPU belong together, and never override what the user chose."""
-    sections = (changes.get(name) for name in ("model", "views", "train"))
-    resized = any(isinstance(section, dict) and section.keys() - HARDWARE_KEYS for section in sections)
+    keys = [(name, key) for name, section in changes.items() if isinstance(section, dict) for key in section]
+    sizes = config["gpu"] if isinstance(config.get("gpu"), dict) else {}
+    resized = any(
+        f"{name}.{key}" in sizes or (name in ("model", "views", "train") and key not in HARDWARE_KEYS)
+        for name, key in keys
+    )
     return _merge(config | {"gpu": {}} if resized or "gpu" in changes else config, changes)
 
 

@@ -58,7 +58,8 @@ class Config(Section):
     gpu: dict[str, int | float | str | None] = Field(
         {},
         description="Dotted keys, and the values that they take in a run from scratch on CUDA. It is emptied by any "
-        "later change of `model`, `views` or `train`, other than of `train.device`, `precision`, `ranks` or `threads`.",
+        "later change of one of those keys, or of `model`, `views` or `train`, other than of `train.device`, "
+        "`precision`, `ranks` or `threads`.",
     )
 
     @property

@@ -17,3 +17,4 @@ model:
   heads: 2
 train: {steps: 800, batch_size: 32, lr: 4.0e-3, weight_decay: 0.5}
 federation: {rounds: 10}
+gpu: {model.width: 256, train.batch_size: 128, train.steps: 2400}

@@ -1,3 +1,4 @@
+import operator
 from dataclasses import replace
 
 import pytest
@@ -110,3 +111,18 @@ def test_a_preset_sizes_itself_for_a_gpu_and_says_so_unless_the_user_chose_a_siz
     assert init.config.model.width == width
     assert any("Sized for a GPU" in note and "model.width=512" in note for note in init.notes) == (width == 512)
     assert (resolve_init(init.config).config, init.config.train.steps == 4000) == (init.config, width == 192)
+
+
+@pytest.mark.parametrize("preset", ["fashion-mnist", "images", "signals", "spectral"])
+def test_each_of_a_presets_gpu_sizes_is_applied_and_gives_way_to_the_users_own(preset):
+    def value(config, key):
+        return operator.attrgetter(key)(config)
+
+    on_gpu = {"runner.kind": "ray", "runner.gpus": 1}
+    small = load_config(preset, on_gpu)
+    large = resolve_init(small).config
+    assert large.model.width > small.model.width
+    for key, size in small.gpu.items():
+        assert value(large, key) == size
+        chosen = resolve_init(load_config(preset, on_gpu | {key: value(small, key)})).config
+        assert (value(chosen, key), chosen.model.width) == (value(small, key), small.model.width)
