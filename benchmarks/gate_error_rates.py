@@ -20,8 +20,8 @@ from jepaflow.tasks.data.prepared import Target
 from jepaflow.tasks.evaluation.cross_validation import Validated, cross_validate
 from jepaflow.tasks.evaluation.head import EMBEDDING, Head
 from jepaflow.tasks.evaluation.head_scores import learning_gain
+from jepaflow.tasks.evaluation.head_validation import as_labelled
 from jepaflow.tasks.evaluation.label_sources import InMemory
-from jepaflow.tasks.evaluation.probes import as_labelled
 from jepaflow.tasks.evaluation.protocol import Protocol, choose_protocol
 from jepaflow.tasks.evaluation.scores import Gain, measurable
 from jepaflow.tasks.verification.checks import gain_check

@@ -16,7 +16,7 @@ from jepaflow.models.objectives.base import Objective
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.evaluation.candidate import candidate_of
-from jepaflow.tasks.evaluation.probes import validate_heads
+from jepaflow.tasks.evaluation.head_validation import validate_heads
 from jepaflow.tasks.experiments.trial import objective_after, rounds_of
 from jepaflow.tasks.federation.attempts import DOWN, ask_site
 from jepaflow.tasks.federation.loop import TrainSites, train_in_turn

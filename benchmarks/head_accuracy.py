@@ -16,7 +16,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
 
 from jepaflow.tasks.evaluation.head_scores import RAW, UNTRAINED
-from jepaflow.tasks.evaluation.probes import Embedded, compared, probe_features
+from jepaflow.tasks.evaluation.head_validation import Embedded
+from jepaflow.tasks.evaluation.probes import compared, probe_features
 from jepaflow.tasks.evaluation.protocol import standardised
 
 

@@ -30,8 +30,8 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.labels.suggested import Reason
 from jepaflow.tasks.evaluation.cross_validation import cross_validate
+from jepaflow.tasks.evaluation.head_validation import as_labelled
 from jepaflow.tasks.evaluation.label_sources import InMemory
-from jepaflow.tasks.evaluation.probes import as_labelled
 from jepaflow.tasks.evaluation.self_training import MAX_UNLABELLED, Clusters
 from jepaflow.tasks.labelling.choosing import choose, doubted_labels, placed
 from jepaflow.tasks.registry.versions import load_model

@@ -36,8 +36,8 @@ from jepaflow.tasks.delivery.alone import trained_alone
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.head_sums import Labelled
+from jepaflow.tasks.evaluation.head_validation import Embedded, one_blas_thread
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.probes import Embedded, one_blas_thread
 from jepaflow.tasks.evaluation.site_scores import Announcement, DeliveryRequest
 from jepaflow.tasks.registry.card import StoredModel
 from jepaflow.tasks.registry.initial_weights import resolve_init

@@ -16,10 +16,11 @@ from jepaflow.tasks.evaluation.cell_size import in_large_cell
 from jepaflow.tasks.evaluation.cross_validation import NO_FOLD, Validated, can_be_validated, cross_validate
 from jepaflow.tasks.evaluation.estimate import MIN_RANDOM_IN_CLASS
 from jepaflow.tasks.evaluation.head import EMBEDDING, Head
-from jepaflow.tasks.evaluation.head_sums import FOLDS, HELD_OUT, Labelled, labelled_at_site
+from jepaflow.tasks.evaluation.head_jobs import labelled_at_site
+from jepaflow.tasks.evaluation.head_sums import FOLDS, HELD_OUT, Labelled
+from jepaflow.tasks.evaluation.head_validation import Embedded
 from jepaflow.tasks.evaluation.label_sources import InMemory
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.probes import Embedded
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES
 from jepaflow.tasks.evaluation.site_scores import DeliveryRequest, SiteModel, SiteScores
 from jepaflow.tasks.federation.update import Tensors

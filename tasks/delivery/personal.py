@@ -15,7 +15,8 @@ from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cross_validation import MIN_REFINED_LABELS, NO_FOLD, class_weights
 from jepaflow.tasks.evaluation.head import EMBEDDING, NEVER, Head, HeadFitter
-from jepaflow.tasks.evaluation.head_sums import Labelled, finite, fold_sums, labelled_at_site
+from jepaflow.tasks.evaluation.head_jobs import fold_sums, labelled_at_site
+from jepaflow.tasks.evaluation.head_sums import Labelled, finite
 from jepaflow.tasks.evaluation.pool import Pool
 from jepaflow.tasks.evaluation.self_training import ITERATIONS, MAX_UNLABELLED, Clusters, SelfTrainer
 from jepaflow.tasks.evaluation.site import EvaluationRequest, Sums, reporting

@@ -11,8 +11,8 @@ from jepaflow.configs.support.pages import templates_beside
 from jepaflow.tasks.delivery.choosing import Option, compared, interval_of, options, own_data, site_scores
 from jepaflow.tasks.evaluation.cross_validation import Validated
 from jepaflow.tasks.evaluation.head_scores import HeadScore
+from jepaflow.tasks.evaluation.head_validation import one_blas_thread
 from jepaflow.tasks.evaluation.novelty import fit_detector
-from jepaflow.tasks.evaluation.probes import one_blas_thread
 from jepaflow.tasks.evaluation.site_scores import Delivered, DeliveryRequest, SiteModel, SiteScores
 from jepaflow.tasks.faults.diagnosis import diagnose_run
 from jepaflow.tasks.faults.finding import Finding, alarms

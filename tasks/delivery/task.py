@@ -14,8 +14,8 @@ from jepaflow.tasks.delivery.choosing import CENTRED, SHARED
 from jepaflow.tasks.evaluation.candidate import Candidate, final_candidate
 from jepaflow.tasks.evaluation.cross_validation import NO_FOLD, Validated, class_weights, head_tensors
 from jepaflow.tasks.evaluation.head import HeadFitter
+from jepaflow.tasks.evaluation.head_validation import one_blas_thread
 from jepaflow.tasks.evaluation.label_sources import AtSites
-from jepaflow.tasks.evaluation.probes import one_blas_thread
 from jepaflow.tasks.evaluation.remote_heads import head_requests
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest
 from jepaflow.tasks.evaluation.site_scores import Announcement, Delivered, DeliveryRequest

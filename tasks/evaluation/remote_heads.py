@@ -13,10 +13,8 @@ from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.evaluation.candidate import Candidate
 from jepaflow.tasks.evaluation.cross_validation import Validated, cross_validate
 from jepaflow.tasks.evaluation.head import Head, HeadFitter, HeadSums
-from jepaflow.tasks.evaluation.head_sums import (
-    HELD_OUT,
-    OLD_SHARPNESS,
-)
+from jepaflow.tasks.evaluation.head_jobs import OLD_SHARPNESS
+from jepaflow.tasks.evaluation.head_sums import HELD_OUT
 from jepaflow.tasks.evaluation.label_sources import AtSites
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, ClassScores
 from jepaflow.tasks.evaluation.site import EvaluationRequest

@@ -11,8 +11,8 @@ from jepaflow.tasks.data.labels.targets import is_yes_no, merge_targets, shared_
 from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.data.samples import Samples
 from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.head_validation import labelled_pool
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.probes import labelled_pool
 from jepaflow.tasks.evaluation.scores import ClassScores
 from jepaflow.tasks.evaluation.seen import touched
 

@@ -14,8 +14,9 @@ from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.head import EMBEDDING
 from jepaflow.tasks.evaluation.head_scores import ModelCost
 from jepaflow.tasks.evaluation.head_sums import Features
+from jepaflow.tasks.evaluation.head_validation import Embedded, as_labelled, labelled_pool
 from jepaflow.tasks.evaluation.pool import Pool, embedded
-from jepaflow.tasks.evaluation.probes import Embedded, Probing, as_labelled, labelled_pool
+from jepaflow.tasks.evaluation.probes import Probing
 
 BATCH_SIZE = 256
 

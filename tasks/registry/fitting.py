@@ -12,7 +12,7 @@ from jepaflow.configs.schema import Config
 from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.evaluation.head_sums import FOLDS
-from jepaflow.tasks.evaluation.probes import declared_first, labelled_pool
+from jepaflow.tasks.evaluation.head_validation import declared_first, labelled_pool
 from jepaflow.tasks.evaluation.protocol import MIN_LABELS
 from jepaflow.tasks.evaluation.seen import without_seen
 from jepaflow.tasks.registry.card import StoredModel

@@ -2,7 +2,7 @@
 
 from jepaflow.configs.support.workspace import RunFolder, Workspace
 from jepaflow.tasks.data.prepared import PreparedData
-from jepaflow.tasks.evaluation.probes import declared_first, labelled_pool
+from jepaflow.tasks.evaluation.head_validation import declared_first, labelled_pool
 from jepaflow.tasks.evaluation.protocol import MIN_LABELS
 from jepaflow.tasks.evaluation.spectral.attributes import chosen_targets
 from jepaflow.tasks.federation.planning import plan_run

@@ -27,15 +27,15 @@ JOBS = {
     "cache_features": SiteJob("jepaflow.tasks.evaluation.frozen_features:features_at_site", "measure"),
     "evaluate": SiteJob("jepaflow.tasks.evaluation.site:evaluate_site", "measure"),
     "compare": SiteJob("jepaflow.tasks.evaluation.site:compare_at_site", "compare"),
-    "count_labels": SiteJob("jepaflow.tasks.evaluation.head_sums:count_labels", "measure"),
-    "sum_for_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:sum_for_heads", "measure"),
-    "score_heads": SiteJob("jepaflow.tasks.evaluation.head_sums:score_heads", "measure"),
+    "count_labels": SiteJob("jepaflow.tasks.evaluation.head_jobs:count_labels", "measure"),
+    "sum_for_heads": SiteJob("jepaflow.tasks.evaluation.head_jobs:sum_for_heads", "measure"),
+    "score_heads": SiteJob("jepaflow.tasks.evaluation.head_jobs:score_heads", "measure"),
     "novelty": SiteJob("jepaflow.tasks.evaluation.novelty:novelty_at_site", "measure"),
     "sum_unlabelled": SiteJob("jepaflow.tasks.evaluation.self_training:sum_unlabelled", "measure"),
     "sum_centred": SiteJob("jepaflow.tasks.delivery.personal:sum_centred", "measure"),
     "deliver": SiteJob("jepaflow.tasks.delivery.site:deliver_at_site", "deliver"),
-    "probe": SiteJob("jepaflow.tasks.evaluation.head_sums:probe_site", "measure", False),
-    "score": SiteJob("jepaflow.tasks.evaluation.head_sums:score_site", "measure", False),
+    "probe": SiteJob("jepaflow.tasks.evaluation.head_jobs:probe_site", "measure", False),
+    "score": SiteJob("jepaflow.tasks.evaluation.head_jobs:score_site", "measure", False),
 }
 # The coordinator's own job, for a local worker.
 DRAW_FIGURES = "jepaflow.tasks.report.figures:draw_figures"

@@ -18,7 +18,7 @@ from jepaflow.models.objectives.supervised import PRETRAINED, LabelSpec, Supervi
 from jepaflow.tasks.data.prepared import PreparedData
 from jepaflow.tasks.evaluation.candidate import FINETUNED, Candidate, candidate_of
 from jepaflow.tasks.evaluation.cross_validation import Validated
-from jepaflow.tasks.evaluation.probes import declared_first, labelled_pool, validate_heads
+from jepaflow.tasks.evaluation.head_validation import declared_first, labelled_pool, validate_heads
 from jepaflow.tasks.evaluation.scores import MIN_SAMPLES, Gain
 from jepaflow.tasks.evaluation.site import SCRATCH_LAYOUT, EvaluationRequest, Sums
 from jepaflow.tasks.faults.diagnosis import diagnose_run

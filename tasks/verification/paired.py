@@ -8,8 +8,8 @@ import numpy as np
 
 from jepaflow.tasks.evaluation.cross_validation import Validated
 from jepaflow.tasks.evaluation.head import Head
+from jepaflow.tasks.evaluation.head_validation import validate_heads
 from jepaflow.tasks.evaluation.label_free import LabelFreeComparison, Side
-from jepaflow.tasks.evaluation.probes import validate_heads
 from jepaflow.tasks.evaluation.scores import MIN_GROUPS, Gain, measurable
 from jepaflow.tasks.run.executor import Executor
 

@@ -14,8 +14,8 @@ from jepaflow.models.inputs import InputSpec
 from jepaflow.models.objectives.two_signals import SIGNALS
 from jepaflow.tasks.data.prepared import PreparedData, Target
 from jepaflow.tasks.data.samples import Samples
+from jepaflow.tasks.evaluation.head_validation import declared_first
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.probes import declared_first
 from jepaflow.tasks.experiments.algoperf.planning import Noise
 from jepaflow.tasks.experiments.algoperf.submission import Unsupported
 

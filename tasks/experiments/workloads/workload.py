@@ -21,8 +21,8 @@ from jepaflow.models.objectives.classifier import Classifier
 from jepaflow.models.objectives.registry import build_objective, drawing_weights
 from jepaflow.models.seeding import seed_for
 from jepaflow.tasks.data.prepared import PreparedData, Target
+from jepaflow.tasks.evaluation.head_validation import one_blas_thread
 from jepaflow.tasks.evaluation.pool import MAX_BATCH_SIZE
-from jepaflow.tasks.evaluation.probes import one_blas_thread
 from jepaflow.tasks.evaluation.protocol import Protocol
 from jepaflow.tasks.experiments.algoperf.facade import set_dropout
 from jepaflow.tasks.experiments.workloads.splits import Split, Splits, real_splits

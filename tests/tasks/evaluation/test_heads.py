@@ -15,8 +15,9 @@ from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.head import HeadFitter, HeadSums
 from jepaflow.tasks.evaluation.head_scores import RAW, UNTRAINED, HeadScore
 from jepaflow.tasks.evaluation.head_sums import Labelled
+from jepaflow.tasks.evaluation.head_validation import Embedded
 from jepaflow.tasks.evaluation.label_sources import InMemory
-from jepaflow.tasks.evaluation.probes import Embedded, compared, probe_features
+from jepaflow.tasks.evaluation.probes import compared, probe_features
 from jepaflow.tasks.evaluation.protocol import choose_protocol, standardised
 
 PIXELS, DIGITS = load_digits(return_X_y=True)

@@ -15,8 +15,8 @@ from jepaflow.tasks.evaluation.candidate import candidate_of
 from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.head import HeadFitter, HeadSums
 from jepaflow.tasks.evaluation.head_sums import Labelled
+from jepaflow.tasks.evaluation.head_validation import validate_heads
 from jepaflow.tasks.evaluation.label_sources import InMemory
-from jepaflow.tasks.evaluation.probes import validate_heads
 from jepaflow.tasks.evaluation.self_training import Clusters, SelfTrainer, unlabelled_clusters
 from jepaflow.tasks.run.executor import InProcess
 

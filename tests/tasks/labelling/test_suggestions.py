@@ -15,7 +15,7 @@ from jepaflow.configs.support.workspace import Workspace
 from jepaflow.models.objectives.registry import build_objective
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.samples import Samples
-from jepaflow.tasks.evaluation.probes import labelled_pool
+from jepaflow.tasks.evaluation.head_validation import labelled_pool
 from jepaflow.tasks.registry.card import ModelCard, StoredModel
 from jepaflow.tasks.registry.packaging import CONTENTS
 from jepaflow.tasks.sharding.tensors import weights_hash

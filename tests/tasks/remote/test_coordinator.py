@@ -19,10 +19,11 @@ from jepaflow.tasks.evaluation.cross_validation import cross_validate
 from jepaflow.tasks.evaluation.evaluate import evaluation_requests, merge_evaluation
 from jepaflow.tasks.evaluation.frozen_features import prepare_frozen
 from jepaflow.tasks.evaluation.head_sums import Labelled, feature_sets
+from jepaflow.tasks.evaluation.head_validation import declared_first
 from jepaflow.tasks.evaluation.label_sources import InMemory
 from jepaflow.tasks.evaluation.novelty import features_of, fit_detector, unfamiliar_at_sites
 from jepaflow.tasks.evaluation.pool import Pool
-from jepaflow.tasks.evaluation.probes import declared_first, probe_at_sites
+from jepaflow.tasks.evaluation.probes import probe_at_sites
 from jepaflow.tasks.evaluation.site import Sums
 from jepaflow.tasks.federation.attempts import site_request
 from jepaflow.tasks.federation.findings import training_findings

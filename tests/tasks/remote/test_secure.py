@@ -18,7 +18,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.configs.support.workspace import Workspace
 from jepaflow.tasks.audit.audit import audit
 from jepaflow.tasks.evaluation.candidate import candidate_of
-from jepaflow.tasks.evaluation.probes import validate_heads
+from jepaflow.tasks.evaluation.head_validation import validate_heads
 from jepaflow.tasks.federation.attempts import ask_site, round_requests
 from jepaflow.tasks.federation.rounds import open_journal
 from jepaflow.tasks.remote.keys import peer_key_text

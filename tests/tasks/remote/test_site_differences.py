@@ -12,7 +12,7 @@ from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.data.prepare import prepare_data
 from jepaflow.tasks.data.site_profiles import differences
 from jepaflow.tasks.evaluation.candidate import candidate_of
-from jepaflow.tasks.evaluation.probes import validate_heads
+from jepaflow.tasks.evaluation.head_validation import validate_heads
 from jepaflow.tasks.federation.findings import run_findings
 from jepaflow.tasks.remote.site_check import check_site
 from jepaflow.tasks.run.executor import TooFewAnswers

@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from jepaflow.configs.support.errors import InputError
 from jepaflow.tasks.audit.audit import audit
 from jepaflow.tasks.evaluation.candidate import final_candidate
-from jepaflow.tasks.evaluation.probes import validate_heads
+from jepaflow.tasks.evaluation.head_validation import validate_heads
 from jepaflow.tasks.federation.findings import SiteTraces
 from jepaflow.tasks.federation.loop import run_rounds
 from jepaflow.tasks.federation.rounds import open_journal
