@@ -39,7 +39,8 @@ def test_a_run_that_is_killed_interrupted_and_out_of_disk_ends_as_an_unbroken_on
     monkeypatch.setenv("TEST_MARK", mark := uuid.uuid4().hex)
 
     def broken(arguments, after_round, inject):
-        line = [sys.executable, "-P", "-m", "jepaflow", "run", *arguments, "--json"]
+        # Tests started in the background ignore SIGINT, and the run would inherit that.
+        line = ["env", "--default-signal=INT", sys.executable, "-P", "-m", "jepaflow", "run", *arguments, "--json"]
         with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process:
             folder = eventually(lambda: (last := workspace.runs()[0]).id != unbroken.run_id and last)
             eventually(lambda: folder.is_live() and len(list(folder.journal.glob("round-*"))) > after_round)
