@@ -70,14 +70,18 @@ class SiteFolder:
         return Store(f"{self.url}/answers/{request}.out", self._patience)
 
 
+def _shelves(url: str) -> str:
+    return f"{url.rstrip('/')}/shelves"
+
+
 def shared_store(url: str, shelf: str, patience: float | None = None) -> Store:
-    return Store(f"{url.rstrip('/')}/shelves/{shelf}", patience)
+    return Store(f"{_shelves(url)}/{shelf}", patience)
 
 
 def open_shelf(url: str, shelf: str) -> Store:
     """Tells the sites this coordinator's release, and that it reads bundles."""
     notes = {"release": importlib.metadata.version("jepaflow").encode(), f"{shelf}/bundles": b""}
-    _objects(f"{url.rstrip('/')}/shelves", None).write(notes)
+    _objects(_shelves(url), None).write(notes)
     return shared_store(url, shelf)
 
 
@@ -92,7 +96,7 @@ def coordinator_release(url: str) -> str | None:
 
 def _note(url: str, path: str) -> str | None:
     try:
-        return _objects(f"{url.rstrip('/')}/shelves", 0).read(path, 40).decode(errors="replace")
+        return _objects(_shelves(url), 0).read(path, 40).decode(errors="replace")
     except OSError:  # a site may not list the shelves, so S3 refuses it an absent object
         return None
 

@@ -57,18 +57,19 @@ class Activity:
         if not learning or not isinstance(module, WATCHED) or not is_plain(output):
             return
         if self._latest and inputs and inputs[0] is self._latest[1]:
-            before, given, made_by = self._latest  # an operation in place changes grad_fn
-            if isinstance(module, RECTIFIERS):
-                self._rectified.add(before)
-            elif (
-                isinstance(module, NORMS) and module._parameters.get("weight") is not None and given.grad_fn is made_by
-            ):
-                self._normalised.add(before)  # its sign says nothing, and the norm's own units are measured
-                self._peaks.pop(before, None)
+            self._note_follower(module, *self._latest)
         if not isinstance(module, RECTIFIERS) and output.ndim > 1 and output.numel():
             self._latest = module, output, output.grad_fn
             if module not in self._normalised or module in self._rectified:
                 self._note_peaks(module, output.detach())
+
+    def _note_follower(self, module: nn.Module, layer: nn.Module, output: Tensor, made_by: object) -> None:
+        """`module` took `layer`'s output. An operation in place between the two would have changed its grad_fn."""
+        if isinstance(module, RECTIFIERS):
+            self._rectified.add(layer)
+        elif isinstance(module, NORMS) and module._parameters.get("weight") is not None and output.grad_fn is made_by:
+            self._normalised.add(layer)  # its sign says nothing, and the norm's own units are measured
+            self._peaks.pop(layer, None)
 
     def _note_peaks(self, module: nn.Module, output: Tensor) -> None:
         """A layer's peaks are None once all its units have fired, which a few samples usually show."""

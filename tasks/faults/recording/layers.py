@@ -40,8 +40,8 @@ def _beside(tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     return [it if it.device == other.device else it.to(other.device) for it, other in zip(tensors, others, strict=True)]
 
 
-def _norms(tensors: list[Tensor]) -> list[float]:
-    return as_floats(list(torch._foreach_norm(tensors))) if tensors else []
+def _norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors) if tensors else ()
 
 
 class LayerProbe:
@@ -66,7 +66,7 @@ class LayerProbe:
     @torch.no_grad()
     def read_gradients(self, activity: Activity) -> None:
         gradients = {name: _real(p.grad) for name, p in self._parameters.items() if p.grad is not None}
-        self._grad_norms = dict(zip(gradients, _norms(list(gradients.values())), strict=True))
+        self._grad_norms = dict(zip(gradients, as_floats(_norms(list(gradients.values()))), strict=True))
         self._dead = activity.dead_shares()
         self.has_gradients = True
 
@@ -75,7 +75,7 @@ class LayerProbe:
         after = [_rows(parameter) for parameter in self._parameters.values()]
         moves = list(torch._foreach_sub(after, _beside(self._before, after))) if after else []
         weights = [_in_memory_order(_real(parameter)) for parameter in self._parameters.values()]
-        norms = torch._foreach_norm(weights + moves + self._before) if weights else ()
+        norms = _norms(weights + moves + self._before)
         sums, extremes = [weight.sum() for weight in weights], [weight.aminmax() for weight in weights]
         read = as_floats([*norms, *sums, *(each.min for each in extremes), *(each.max for each in extremes)])
         layers, count = {}, len(weights)
